@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  path: microsoft/Phi-3-mini-4k-instruct

@@ -1,0 +1,30 @@
+"""`ftkit COMMAND …`. A command's module is imported only when it is called, so that help is instant."""
+
+import importlib
+import sys
+
+from ftkit.errors import UserError, nearest
+from ftkit.runtime.failure import run_and_exit
+
+COMMANDS = {
+    "run": "train in this process; under torchrun, use -m ftkit.run",
+    "data": "show the examples and which of their tokens are trained",
+}
+
+
+def main() -> None:
+    run_and_exit(lambda: _dispatch(sys.argv[1:]))
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: ftkit COMMAND [--help] ...\n")
+        print("\n".join(f"  {name:<10}{meaning}" for name, meaning in COMMANDS.items()))
+    elif argv[0] in COMMANDS:
+        importlib.import_module(f"ftkit.cli.{argv[0].replace('-', '_')}").main(argv[1:])
+    else:
+        raise UserError(f"There is no command {argv[0]}. {nearest(argv[0], COMMANDS)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Typed configuration and its composition. Nothing here imports torch, so help and errors are instant."""

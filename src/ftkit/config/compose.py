@@ -1,0 +1,109 @@
+"""Layers of keys into one `Config`, remembering which layer set each key."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ftkit.config.adapter_defaults import adapter_defaults
+from ftkit.config.dataset import SOURCE_KEYS
+from ftkit.config.decode import decode, unknown_key, walk_keys
+from ftkit.config.overrides import GROUPS, parse_overrides
+from ftkit.config.presets import read_config_file, read_preset
+from ftkit.config.schema import Config
+from ftkit.errors import UserError
+
+_FIELDS = {name: field for name, _, field in walk_keys(Config)}
+_MAPPINGS = [name for name, field in _FIELDS.items() if field.default_factory is dict]
+_DATA_SOURCE = tuple(f"dataset.{name}" for name in SOURCE_KEYS)
+
+Layer = tuple[str, dict[str, Any]]  # where it came from, and its dotted keys
+
+
+@dataclass(frozen=True)
+class Composed:
+    config: Config
+    origins: Mapping[str, str]  # a key that is absent has its default
+
+
+def compose(overrides: Sequence[str] = (), config_file: str | None = None, config_dir: str | None = None) -> Composed:
+    """Later wins: defaults, model preset, recipe, `lora.init_from`, other presets, the file, the command line."""
+    chosen, typed = parse_overrides(list(overrides))
+    from_file = read_config_file(config_file) if config_file else {}
+    in_file = {group: from_file.pop(group) for group in GROUPS if isinstance(from_file.get(group), str)}
+    chosen = {"recipe": Config.recipe} | in_file | chosen
+
+    def presets(*groups: str) -> list[Layer]:
+        return [_preset_layer(group, chosen[group], config_dir) for group in groups if group in chosen]
+
+    brought = presets("model", "recipe")
+    own = [
+        *presets("dataset", "parallel"),
+        (f"--config {config_file}", dict(_flatten(from_file))),
+        ("command line", dict(pair for name, value in typed for pair in _flatten({name: value}))),
+    ]
+    if any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own):
+        brought = [(origin, _without(keys, _DATA_SOURCE)) for origin, keys in brought]
+    composed = _merge([*brought, *own])
+    if adapter := composed.config.lora.init_from:
+        inherited = _escape(dict(_flatten(adapter_defaults(adapter))))
+        if "model.path" in composed.origins:
+            inherited = _without(inherited, ("model.path", "model.revision"))
+        composed = _merge([*brought, (f"the adapter in {adapter}", inherited), *own])
+    return composed
+
+
+def to_yaml(config: Config) -> str:
+    """The text that `--config` reads back to an equal `Config`."""
+    return OmegaConf.to_yaml(_escape(dataclasses.asdict(config)))
+
+
+def _preset_layer(group: str, name: str, config_dir: str | None) -> Layer:
+    own_recipe = group == "recipe" and name.endswith(".py")
+    keys = {} if own_recipe else dict(_flatten(read_preset(group, name, config_dir)))
+    return f"{group}={name}", ({"recipe": name} | keys if group == "recipe" else keys)
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for part, value in values.items():
+        name = f"{prefix}{part}"
+        if name in _FIELDS or any(name.startswith(f"{mapping}.") for mapping in _MAPPINGS):
+            yield name, value
+        elif isinstance(value, Mapping):
+            yield from _flatten(value, f"{name}.")
+        elif inside := [known for known in _FIELDS if known.startswith(f"{name}.")]:
+            raise UserError(f"{name} is a section, not a value. Set one of its keys, such as {inside[0]}.")
+        else:
+            raise unknown_key(name, list(_FIELDS))
+
+
+def _without(keys: dict[str, Any], dropped: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in keys.items() if ".".join(name.split(".")[:2]) not in dropped}
+
+
+def _merge(layers: list[Layer]) -> Composed:
+    tree = OmegaConf.create(dataclasses.asdict(Config()))
+    origins = {}
+    try:
+        for origin, keys in layers:
+            for name, value in keys.items():
+                OmegaConf.update(tree, name, value, merge=False)
+                origins[name] = origin
+        values = OmegaConf.to_container(tree, resolve=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(f"Cannot resolve {error.full_key}: {cause}. For a literal ${{, write \\${{.") from error
+    return Composed(decode(Config, values), origins)
+
+
+def _escape(value: Any) -> Any:
+    """Keep OmegaConf from reading `${` in finished text as an interpolation."""
+    if isinstance(value, dict):
+        return {name: _escape(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,58 @@
+"""Finding and reading the YAML files that set keys: Hydra's groups and the user's own file."""
+
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ftkit.errors import UserError, nearest
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel carries configs/ and recipes/ inside the package; a checkout has them at its top.
+BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parents[1]
+
+
+def preset_names(group: str, config_dir: str | None = None) -> list[str]:
+    return sorted({file.stem for folder in _search_path(config_dir) for file in (folder / group).glob("*.yaml")})
+
+
+def read_preset(group: str, name: str, config_dir: str | None) -> dict[str, Any]:
+    """The keys that a preset sets, its Hydra defaults list included."""
+    known = preset_names(group, config_dir)
+    if name not in known:
+        own = f" For a folder, a file or a hub id, use {group}.path={name}." if group in ("model", "dataset") else ""
+        raise UserError(f"There is no preset {group}={name}. {nearest(name, known)}{own}")
+    folders = ",".join(f"'file://{folder}'" for folder in _search_path(config_dir))
+    try:
+        with hydra.initialize_config_module("ftkit.config", version_base="1.3"):
+            return _plain(hydra.compose(None, [f"hydra.searchpath=[{folders}]", f"+{group}={name}"]))
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read the preset {group}={name}: {error}") from error
+
+
+def read_config_file(path: str) -> dict[str, Any]:
+    try:
+        # From bytes, YAML finds the encoding itself: UTF-8 or UTF-16, with or without a byte-order mark.
+        with open(Path(path).expanduser(), "rb") as file:
+            content = OmegaConf.load(file)
+    except (OSError, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise UserError(f"Cannot read --config {path}: {error}") from error
+    if not isinstance(content, DictConfig):
+        raise UserError(f"--config {path} must hold keys and their values, not a list.")
+    return _plain(content)
+
+
+def _search_path(config_dir: str | None) -> list[Path]:
+    if config_dir is None:
+        return [BUNDLED / "configs"]
+    if not Path(config_dir).is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    return [Path(config_dir).resolve(), BUNDLED / "configs"]
+
+
+def _plain(content: DictConfig) -> Any:
+    return OmegaConf.to_container(content, resolve=False)

@@ -1,0 +1,100 @@
+"""Every key that a run accepts, with its default."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ftkit.config.dataset import DatasetConfig
+from ftkit.config.fields import key
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: str = key("HuggingFaceTB/SmolLM2-135M-Instruct", "Folder or hub id")
+    revision: str | None = key(None, "Branch, tag or commit on the hub")
+    dtype: Literal["auto", "bfloat16", "float32"] = key(
+        "auto", "Of the base weights and activations. Adapters and optimizer state are float32"
+    )
+    attention: Literal["auto", "eager", "sdpa", "flex", "flash"] = key("auto", "Attention backend")
+    vision_encoder: Literal["frozen", "lora"] = key("frozen", "Whether the vision encoder gets adapters")
+    projector: Literal["frozen", "lora"] = key("frozen", "Whether the multimodal projector gets adapters")
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = key(16, "Rank of each adapter", at_least=1)
+    alpha: float = key(32.0, "An adapter's output is scaled by alpha / rank", above=0)
+    dropout: float = key(0.0, "Dropout on an adapter's input", at_least=0, below=1)
+    target_modules: str | tuple[str, ...] = key(
+        "all-linear", "As in PEFT: a list of names or one regular expression. `all-linear` is attention and MLPs"
+    )
+    experts: bool = key(True, "Also adapt routed experts")
+    use_rslora: bool = key(False, "Scale by alpha / sqrt(rank)")
+    init_from: str | None = key(None, "Start from this adapter folder, checkpoint or run")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: int = key(1, "Passes over the data", at_least=1)
+    max_steps: int | None = key(None, "When set, the run's length, over as many epochs as it needs", at_least=1)
+    global_batch_size: int = key(16, "Examples in one optimizer step, over all ranks", at_least=1)
+    micro_batch_tokens: Auto | int = key(
+        "auto", "Most tokens that one rank takes at a time; a longer example goes alone", at_least=1
+    )
+    activation_checkpointing: Literal["auto", "selective", "offload"] | bool = key(
+        "auto", "Recompute activations in the backward pass to save memory"
+    )
+    compile: Literal["auto", "reduce-overhead", "max-autotune"] | bool = key("auto", "Compile each block")
+    self_check: Literal["fallback", "error", "off"] = key(
+        "fallback", "What happens when the fast path disagrees with plain transformers at start-up"
+    )
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    name: Literal["adamw", "sgd"] = key("adamw", "`sgd` is plain, without momentum")
+    lr: float = key(2e-4, "Peak learning rate", at_least=0)
+    weight_decay: float = key(0.0, "Weight decay", at_least=0)
+    betas: tuple[float, float] = key((0.9, 0.999), "AdamW's decay rates", at_least=0, below=1)
+    eps: float = key(1e-8, "AdamW's epsilon", above=0)
+    max_grad_norm: float | None = key(1.0, "Clip the global gradient norm to this; null clips nothing", above=0)
+    implementation: Literal["auto", "fused", "foreach", "loop"] = key("auto", "Which of torch's kernels steps")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    name: Literal["cosine", "linear", "constant"] = key("cosine", "Shape of the schedule after the warm-up")
+    warmup_steps: Auto | int = key("auto", "Steps of linear warm-up; `auto` is 3% of the run", at_least=0)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    dp_shard: Auto | int = key("auto", "FSDP degree; `auto` takes the ranks that are left", at_least=1)
+    dp_replicate: int = key(1, "Copies of the sharded model (HSDP)", at_least=1)
+    tp: int = key(1, "Tensor-parallel degree", at_least=1)
+    cp: int = key(1, "Context-parallel degree", at_least=1)
+    ep: Auto | int = key("auto", "Ranks that the experts are spread over; `auto` is `tp`", at_least=1)
+    cpu_offload: bool = key(False, "Keep weights, gradients and optimizer state in host memory")
+    timeout_minutes: float = key(10.0, "How long a collective waits for the other ranks", above=0)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every_steps: int | None = key(None, "Steps between validations; there is always one at the end", at_least=1)
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: str = key("lora_distributed", "A bundled recipe, or the path of a `.py` file")
+    model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    output_dir: str | None = key(None, "Where the run is written; null is `runs/<model>-<recipe>-<time>`")
+    seed: int = key(0, "Seeds the adapters, the order of the data and dropout", at_least=0, below=2**63)
+    device: str = key("auto", "`auto`, `cpu`, or an accelerator type such as `cuda`")

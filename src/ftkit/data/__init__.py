@@ -1,0 +1,1 @@
+"""Rows to micro-batches: read, normalise, tokenise, order, pack."""

@@ -1,0 +1,1 @@
+"""The process: its device, its peers, its terminal and how it ends."""

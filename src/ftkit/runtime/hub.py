@@ -1,0 +1,54 @@
+"""A model's files: a folder as it is, or a hub id fetched into the shared cache."""
+
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils import validate_repo_id
+
+from ftkit.config.schema import ModelConfig
+from ftkit.errors import UserError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_WEIGHTS = ["model*.safetensors"]
+
+
+def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
+    """The folder with the model's config and tokenizer, and its weights too if asked."""
+    folder = Path(model.path).expanduser()
+    if folder.is_dir():
+        if model.revision is not None:
+            raise UserError(f"model.revision applies to a hub id, and {model.path} is a folder. Set it to null.")
+        return folder
+    try:
+        validate_repo_id(model.path)
+        patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
+        skipped = ["original/*", "onnx/*", "coreml/*", "metal/*"]
+        return Path(
+            snapshot_download(model.path, revision=model.revision, allow_patterns=patterns, ignore_patterns=skipped)
+        )
+    except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
+        raise UserError(_explain(model, error)) from error
+
+
+def _explain(model: ModelConfig, error: Exception) -> str:
+    subject = f"model.path={model.path}"
+    # With nothing in the cache, the client wraps the hub's own answer.
+    cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(cause, errors.HFValidationError):
+        return f"{subject} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+    if isinstance(cause, errors.GatedRepoError):
+        return f"{subject} is gated. Ask for access at https://huggingface.co/{model.path}, then run `hf auth login`."
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return f"model.revision={model.revision} does not exist in {model.path}."
+    if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        return (
+            f"{subject} is not a folder, and the hub has no such model that you may read. "
+            "Check the name; for a private or gated model, run `hf auth login`."
+        )
+    if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
+        return f"Cannot store {model.path} in the hub's cache: {error}. HF_HOME chooses another folder."
+    return (
+        f"{subject} is not a folder or wholly in the cache, and the hub cannot be reached. "
+        "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or point model.path at a downloaded copy."
+    )
