@@ -8,7 +8,12 @@ from ftkit.config.fields import key, mapping_key
 SAMPLE = "builtin:sample"
 
 # The keys that say which data set is meant. They go together when the user names another one.
-SOURCE_KEYS = ("path", "name", "split", "format", "columns", "mix", "val_path", "val_split", "val_fraction")
+SOURCE_KEYS = ("path", "name", "split", "encoding", "format", "columns", "mix", "val_path", "val_split", "val_fraction")
+
+Format = Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference", "tokens"]
+OnOverflow = Literal["truncate", "drop", "error"]
+OnError = Literal["error", "skip"]
+TrainOn = Literal["assistant", "last", "all"]
 
 
 @dataclass(frozen=True)
@@ -22,22 +27,43 @@ class ColumnsConfig:
 
 
 @dataclass(frozen=True)
+class MixEntry:
+    """One data set of `dataset.mix`. A key that it leaves out has the value of the `dataset` key of that name."""
+
+    path: str
+    weight: float | None = key(None, "Its share of an epoch's examples, relative to the other weights", above=0)
+    name: str | None = None
+    split: str | None = None
+    encoding: str | None = None
+    format: Format | None = None
+    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    system_prompt: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    max_seq_len: int | None = key(None, "Longest example", at_least=2)
+    on_overflow: OnOverflow | None = None
+    on_error: OnError | None = None
+    train_on: TrainOn | None = None
+    split_turns: bool | None = None
+
+
+@dataclass(frozen=True)
 class DatasetConfig:
     path: str = key(SAMPLE, "File, folder, glob or hub id")
-    name: str | None = key(None, "Subset of a hub data set")
+    name: str | None = key(None, "Subset of a hub data set, or sheet of a workbook")
     split: str | None = key(None, "Split, with an optional slice such as `train[:95%]`")
-    format: Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference", "tokens"] = (
-        key("auto", "Shape of the rows; `auto` reads it from the columns")
-    )
+    encoding: str | None = key(None, "Of text files, such as `cp1251`; null finds UTF-8, UTF-16 and Windows-1252")
+    format: Format = key("auto", "Shape of the rows; `auto` reads it from the columns")
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     system_prompt: str | None = key(None, "Put before each chat that has none")
     chat_template: str | None = key(None, "Jinja file to use instead of the model's template")
     chat_template_kwargs: dict[str, Any] = mapping_key("The template's switches, such as `enable_thinking`")
     added_tokens: tuple[str, ...] = key((), "New special tokens; their embeddings are trained")
     max_seq_len: int | None = key(None, "Longest example; null is 4,096 or the model's limit", at_least=2)
-    on_overflow: Literal["truncate", "drop", "error"] = key("truncate", "What happens to a longer example")
-    on_error: Literal["error", "skip"] = key("error", "What happens to a bad row")
-    train_on: Literal["assistant", "last", "all"] = key("assistant", "Which tokens of a chat are supervised")
+    on_overflow: OnOverflow = key("truncate", "What happens to a longer example")
+    on_error: OnError = key("error", "What happens to a bad row")
+    train_on: TrainOn = key("assistant", "Which tokens of a chat are supervised")
+    split_turns: bool = key(False, "Train each answer of a chat as an example of its own, with the turns before it")
+    mix: tuple[MixEntry, ...] = key((), "Several data sets, as `[{path: a.jsonl, weight: 3}, {path: b.csv}]`")
     shuffle: bool = key(True, "False takes the rows in file order")
     packing: Literal["auto"] | bool = key("auto", "Put several examples in one micro-batch; changes speed only")
     share_prefixes: Literal["auto"] | bool = key("auto", "Compute common first tokens once; changes speed only")

@@ -1,56 +1,126 @@
 """From the `dataset` keys to tokenised examples."""
 
-import hashlib
-import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ftkit.config.dataset import SAMPLE
 from ftkit.config.schema import Config
-from ftkit.data.example import IGNORED, Example, Examples
+from ftkit.data import remarks
+from ftkit.data.chat.template import DEFAULT_TEMPLATE, check_switches
+from ftkit.data.encode import Encoder
+from ftkit.data.locate import Located, locate
+from ftkit.data.model_limits import ModelLimits, read_limits
+from ftkit.data.selection import Selection, apply_weights, hold_out
+from ftkit.data.sources import Source, training_sources, validation_source
+from ftkit.data.store import Store
+from ftkit.data.tokenise import tokenise
 from ftkit.errors import UserError
 
 
-class _Listed:
-    def __init__(self, path: Path, tokenizer: Any, limit: int) -> None:
-        self.path, self.examples = path, []
-        if not path.is_file():
-            raise UserError(f"There is no file {path}.")
-        for line in path.read_text(encoding="utf-8-sig").splitlines():
-            row = json.loads(line)
-            if "input_ids" in row:
-                ids, labels = row["input_ids"], row.get("labels", row["input_ids"])
-            else:
-                ids = tokenizer.apply_chat_template(row["messages"])["input_ids"]
-                asked = len(
-                    tokenizer.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)["input_ids"]
-                )
-                labels = [IGNORED] * asked + ids[asked:-1] + [IGNORED]
-            self.examples.append(Example(np.array(ids[:limit]), np.array(labels[:limit])))
-        self.lengths = np.array([len(example.input_ids) for example in self.examples])
-        self.fingerprint = hashlib.sha256(path.read_bytes()).hexdigest()
+@dataclass(frozen=True)
+class Summary:
+    """What `summary.report` needs beyond the examples themselves."""
 
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.examples[index]
-
-    def origin(self, index: int) -> str:
-        return f"{self.path}:{index + 1}"
+    sets: tuple[tuple[Source, Store], ...]  # the training sets, then any validation set
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Examples
-    validation: Examples | None
+    train: Selection
+    validation: Selection | None
+    summary: Summary
+    # With `pairs=True`, `train` and `validation` hold the chosen side, and these the other, at the same indices.
+    train_rejected: Selection | None = None
+    validation_rejected: Selection | None = None
 
 
-def prepare_data(config: Config, tokenizer: Any) -> Data:
-    dataset, limit = config.dataset, config.dataset.max_seq_len or 4096
-    path = Path(__file__).with_name("sample.jsonl") if dataset.path == SAMPLE else Path(dataset.path)
-    validation = _Listed(Path(dataset.val_path), tokenizer, limit) if dataset.val_path else None
-    return Data(_Listed(path, tokenizer, limit), validation)
+def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False) -> Data:
+    """Safe to call from every rank at once, and the same on all of them.
+
+    When chats meet a tokenizer that has no template, it is given the default one, so save it after this call.
+    """
+    dataset, limits = config.dataset, read_limits(config, tokenizer)
+    training = training_sources(dataset, limits.default_length)
+    separate = validation_source(dataset, limits.default_length)
+    sources = [*training, separate] if separate else training
+    for source in sources:
+        if tokenizer is not None:
+            check_switches(tokenizer, source.chat_template_kwargs)
+        if pairs and source.split_turns:
+            raise UserError("dataset.split_turns does not apply to preference pairs. Set it to false.")
+    located = [locate(source) for source in sources]  # a wrong path is named before any long work
+    stores = []
+    for source, files in zip(sources, located, strict=True):
+        stores.append(tokenise(files, Encoder(source, tokenizer, limits.vocabulary, dataset.added_tokens, pairs)))
+        _check_trainable(source, stores[-1])
+    warnings = _unread_files(located) + _check_positions(stores, limits)
+    if any(store.manifest.has_chats for store in stores) and not tokenizer.chat_template:
+        tokenizer.chat_template = DEFAULT_TEMPLATE
+        warnings.append("The model has no chat template, so a plain one is used and saved with the adapter")
+
+    train, validation = _select(config, stores, len(training), step=2 if pairs else 1)
+    summary = Summary(tuple(zip(sources, stores, strict=True)), tuple(warnings))
+    if not pairs:
+        return Data(train, validation, summary)
+    return Data(train, validation, summary, _rejected(train), _rejected(validation) if validation else None)
+
+
+def _select(config: Config, stores: list[Store], for_training: int, step: int) -> tuple[Selection, Selection | None]:
+    dataset = config.dataset
+    picks = [(store, np.arange(0, len(store.records), step)) for store in stores]
+    train, held = [indices for _, indices in picks[:for_training]], picks[for_training:]
+    if dataset.val_fraction is not None:
+        for number, store in enumerate(stores):
+            train[number], indices = hold_out(store, train[number], dataset.val_fraction, config.seed)
+            held.append((store, indices))
+    if any(entry.weight is not None for entry in dataset.mix):
+        train = apply_weights(train, [entry.weight or 1.0 for entry in dataset.mix], config.seed)
+    selections = Selection(list(zip(stores, train, strict=False))), Selection(held) if held else None
+    if not all(selection.column("supervised").any() for selection in selections if selection is not None):
+        raise UserError("dataset.val_fraction leaves one side without any supervised token. Change it, or the seed.")
+    return selections
+
+
+def _rejected(chosen: Selection) -> Selection:
+    return Selection([(store, indices + 1) for store, indices in chosen.picks])
+
+
+def _check_trainable(source: Source, store: Store) -> None:
+    if store.records["supervised"].any():
+        return
+    tally, limit = store.manifest.tally, f"dataset.max_seq_len={source.max_seq_len}"
+    if not store.manifest.rows:
+        cause = f"{source.split_key}={source.split} selects no rows" if source.split else "it is empty: it has no rows"
+    elif tally.count(remarks.ANSWER_CUT_OFF):
+        cause = f"every answer is cut off by {limit}. Raise it, or shorten the prompts"
+    elif tally.count(remarks.DROPPED):
+        cause = f"every example with an answer is longer than {limit}, and was dropped. Raise it"
+    elif tally.count(remarks.SKIPPED) and not len(store.records):
+        cause = f"every row is bad. The first is {tally.entries[remarks.SKIPPED][1]}"
+    elif tally.count(remarks.BLANK):
+        cause = "every text is blank"
+    elif store.manifest.has_chats:
+        cause = "no chat has an assistant message with a weight above 0. Check the roles, or set dataset.train_on=all"
+    else:
+        cause = "no token is supervised: after each row's first token, every label is -100"
+    raise UserError(f"There is nothing to train on in {source.path_key}={source.path}: {cause}.")
+
+
+def _unread_files(located: list[Located]) -> list[str]:
+    read = {file.name for own in located for part in own.parts for file in part.files}
+    unread = list(dict.fromkeys(file for own in located for file in own.unused if file not in read))
+    more = f" and {len(unread) - 5:,} more" if len(unread) > 5 else ""
+    return [f"Not read, as another split or no data: {', '.join(unread[:5])}{more}"] if unread else []
+
+
+def _check_positions(stores: list[Store], limits: ModelLimits) -> list[str]:
+    store = max(stores, key=lambda store: store.records["length"].max())
+    index = int(store.records["length"].argmax())
+    if limits.positions is None or (length := int(store.records["length"][index])) <= limits.positions:
+        return []
+    fault = f"{store.origin(index)} has {length:,} tokens, and the model was made for {limits.positions:,}"
+    if limits.learned_positions:
+        raise UserError(f"{fault}. Set dataset.max_seq_len to that or less.")
+    return [f"{fault}. Consider a lower dataset.max_seq_len"]

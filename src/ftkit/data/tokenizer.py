@@ -13,16 +13,6 @@ if TYPE_CHECKING:
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model", "*.tiktoken")
 
-# For a base model. It writes only tokens that the model has seen, so no embedding needs training.
-DEFAULT_TEMPLATE = """\
-{{- bos_token if bos_token is defined else '' }}
-{%- for message in messages %}
-    {{- '### ' + message.role | capitalize + ':\\n' + message.content }}
-    {{- eos_token if message.role == 'assistant' and eos_token is defined else '' }}
-    {{- '\\n\\n' if message.role != 'assistant' or not loop.last or add_generation_prompt else '' }}
-{%- endfor %}
-{{- '### Assistant:\\n' if add_generation_prompt else '' }}"""
-
 
 def load_tokenizer(config: Config) -> "PreTrainedTokenizerBase | None":
     """None when neither the model nor the adapter of `lora.init_from` has tokenizer files."""

@@ -1,0 +1,102 @@
+"""`ftkit data`: what a run would train on, without loading weights."""
+
+import json
+import sys
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from ftkit.cli.arguments import ConfigParser
+from ftkit.data.example import IGNORED, Example
+from ftkit.data.prepare import Data, prepare_data
+from ftkit.data.summary import report
+from ftkit.data.tokenizer import load_tokenizer
+from ftkit.runtime.log import printable
+
+_BARS, _BAR_WIDTH = 10, 40
+_SHOWN_CHARACTERS = 1200  # of one run of trained or untrained tokens
+_TRAINED, _CONTEXT = "bold green", "dim"
+
+
+def main(argv: list[str]) -> None:
+    parser = ConfigParser("ftkit data", "Show the examples, their lengths and which of their tokens are trained.")
+    parser.add_argument("--json", action="store_true", help="print every training example's input_ids and labels")
+    parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show (default: 3)")
+    parser.add_argument("--pairs", action="store_true", help="show both sides of preference pairs")
+    arguments, composed = parser.parse_config(argv)
+    if arguments.examples < 0:
+        parser.error("--examples cannot be negative")
+    tokenizer = load_tokenizer(composed.config)
+    data = prepare_data(composed.config, tokenizer, pairs=arguments.pairs)
+    report(data)
+    if arguments.json:
+        _print_json(data)
+        return
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    _print_histogram(console, data.train.lengths)
+    _print_examples(console, data, tokenizer, arguments.examples)
+
+
+def _print_json(data: Data) -> None:
+    for index in range(len(data.train)):
+        example = data.train[index]
+        line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+        if data.train_rejected is not None:
+            rejected = data.train_rejected[index]
+            line |= {"rejected_input_ids": rejected.input_ids.tolist(), "rejected_labels": rejected.labels.tolist()}
+        sys.stdout.write(json.dumps(line) + "\n")
+
+
+def _print_histogram(console: Console, lengths: np.ndarray) -> None:
+    shortest = int(lengths.min())
+    width = (int(lengths.max()) - shortest) // _BARS + 1
+    counts = np.bincount((lengths - shortest) // width)
+    block = "█" if console.encoding.startswith("utf") else "#"
+    console.print("\nTokens per example")
+    for number, count in enumerate(counts):
+        low = shortest + number * width
+        bar = block * int(np.ceil(count / counts.max() * _BAR_WIDTH))
+        console.print(f"{f'{low:,}-{low + width - 1:,}' if width > 1 else low:>15}  {bar:<{_BAR_WIDTH}}  {count:,}")
+
+
+def _print_examples(console: Console, data: Data, tokenizer: Any, count: int) -> None:
+    coloured = console.color_system is not None and not console.no_color
+    if count:
+        console.print(f"\nTrained tokens are {'green' if coloured else 'between [[ and ]]'}.")
+    # Spread over the set, so that each part of a mix or a sorted file has a chance to show.
+    for index in np.linspace(0, len(data.train) - 1, min(count, len(data.train))).round().astype(int).tolist():
+        sides = (
+            {"": data.train}
+            if data.train_rejected is None
+            else {", chosen": data.train, ", rejected": data.train_rejected}
+        )
+        for side, examples in sides.items():
+            example = examples[index]
+            trained = int((example.labels[1:] != IGNORED).sum())
+            title = f"{examples.origin(index)}{side}: {len(example.input_ids):,} tokens, {trained:,} trained"
+            console.print(Text(f"\n{_as_text(title, console)}", "bold"))
+            console.print(_marked(example, tokenizer, console, coloured))
+
+
+def _marked(example: Example, tokenizer: Any, console: Console, coloured: bool) -> Text:
+    text = Text()
+    tokens = zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
+    for trained, run in groupby(tokens, key=lambda token: token[1] != IGNORED):
+        ids = [token for token, _ in run]
+        if tokenizer is None:
+            piece = f" {' '.join(map(str, ids))} "
+        else:
+            piece = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if (hidden := len(piece) - _SHOWN_CHARACTERS) > 100:
+            half = _SHOWN_CHARACTERS // 2
+            piece = f"{piece[:half]} ... ({hidden:,} characters not shown) ... {piece[-half:]}"
+        piece = _as_text(piece, console)
+        text.append(f"[[{piece}]]" if trained and not coloured else piece, _TRAINED if trained else _CONTEXT)
+    return text
+
+
+def _as_text(text: str, console: Console) -> str:
+    return printable(text).encode(console.encoding, "backslashreplace").decode(console.encoding)

@@ -1,0 +1,195 @@
+"""Rows to examples: the work that runs in parallel."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ftkit.data import remarks
+from ftkit.data.chat.messages import Chat, text_of
+from ftkit.data.chat.spans import SpanFinder
+from ftkit.data.chat.template import Template
+from ftkit.data.detect import Layout
+from ftkit.data.example import IGNORED, Example
+from ftkit.data.formats import Continuation, RowReader, Sample
+from ftkit.data.readers.json_rows import parse_json
+from ftkit.data.rows import BadRow, Row, Tally, excerpt, place
+from ftkit.data.sources import Source
+from ftkit.data.store import Block, BlockBuilder
+from ftkit.data.text_encoder import TextEncoder
+from ftkit.data.values import with_plain_names
+from ftkit.errors import UserError
+
+_REMEMBERED_SWITCHES = 64
+
+
+@dataclass(frozen=True)
+class Task:
+    file_index: int
+    file_name: str
+    layout: Layout
+    rows: list[Row]
+
+
+@dataclass
+class Encoded:
+    block: Block
+    tally: Tally
+    has_chats: bool
+
+
+@dataclass
+class Encoder:
+    source: Source
+    tokenizer: Any
+    vocabulary: int
+    added_tokens: tuple[str, ...]
+    pairs: bool
+    _finders: dict[str, SpanFinder] = field(default_factory=dict)
+
+    def encode(self, task: Task) -> Encoded:
+        self._check_layout(task)
+        has_template = self.tokenizer is not None and bool(self.tokenizer.chat_template)
+        reader = RowReader(task.layout, self.source.system_prompt, has_template, self.pairs)
+        block, tally, has_chats = BlockBuilder(), Tally(), False
+        for row in task.rows:
+            noted: set[str] = set()
+            try:
+                samples = reader.read(with_plain_names(columns_of(row)))
+                groups = self._groups(samples, noted, place(task.file_name, row.line, row.item))
+            except BadRow as fault:
+                message = f"{place(task.file_name, row.line, row.item)}: {fault}"
+                if self.source.on_error == "error":
+                    raise UserError(f"{message} dataset.on_error=skip leaves such rows out.") from None
+                tally.add(remarks.SKIPPED, message.rstrip("."))
+                continue
+            has_chats |= isinstance(samples[0], Chat)
+            for group in groups:
+                block.add(group, task.file_index, row.line, row.item)
+            for remark in sorted(noted):
+                tally.add(remark, place(task.file_name, row.line, row.item))
+        return Encoded(block.finish(), tally, has_chats)
+
+    def _check_layout(self, task: Task) -> None:
+        subject = f"{task.file_name} holds {task.layout.format} rows"
+        if self.pairs and task.layout.family != "preference":
+            raise UserError(
+                f"{subject}, and pairs are needed. Set dataset.columns.chosen and dataset.columns.rejected."
+            )
+        if self.tokenizer is None and task.layout.family != "tokens":
+            raise UserError(f"{subject}, and model.path has no tokenizer files. Add them, or give rows of input_ids.")
+
+    def _groups(self, samples: list[Sample], noted: set[str], where: str) -> list[list[Example]]:
+        """A group stays together when rows are held out for validation."""
+        source = self.source
+        examples = [example for sample in samples for example in self._examples(sample, noted)]
+        for example in examples:
+            self._check_vocabulary(example, given=isinstance(samples[0], Example))
+        if not isinstance(samples[0], Chat) and (
+            source.system_prompt or source.chat_template_kwargs or source.split_turns
+        ):
+            noted.add(remarks.NO_CHAT)
+        limit = source.max_seq_len
+        if isinstance(samples[0], str):
+            windows = [[_cut(whole, at, at + limit)] for whole in examples for at in range(0, len(whole.labels), limit)]
+            noted.update([remarks.WINDOWED] * (len(windows) > 1))
+            return windows
+        if not all(map(_is_supervised, examples)):
+            noted.add(remarks.NO_ANSWER)
+        longest = max(len(example.input_ids) for example in examples)
+        if longest <= limit:
+            return [examples]
+        if source.on_overflow == "error":
+            raise UserError(
+                f"{where}: the example has {longest:,} tokens, and dataset.max_seq_len is {limit:,}. "
+                "Raise it, or set dataset.on_overflow to truncate or drop."
+            )
+        if source.on_overflow == "drop":
+            noted.add(remarks.DROPPED)
+            return [] if self.pairs else [[example for example in examples if len(example.input_ids) <= limit]]
+        noted.add(remarks.TRUNCATED)
+        if any(_is_supervised(example) and not _is_supervised(_cut(example, 0, limit)) for example in examples):
+            noted.add(remarks.ANSWER_CUT_OFF)
+        return [[_cut(example, 0, limit) for example in examples]]
+
+    def _examples(self, sample: Sample, noted: set[str]) -> list[Example]:
+        everything = self.source.train_on == "all"
+        if isinstance(sample, Example):
+            return [Example(sample.input_ids, sample.input_ids) if everything else sample]
+        if isinstance(sample, Chat):
+            return self._chat_examples(sample, noted)
+        if isinstance(sample, Continuation):
+            noted.update([remarks.SPECIAL_TEXT] * self._text.has_special_text(sample.prompt))
+            trained_from = 0 if everything else len(sample.prompt)
+            return [_labelled(*self._text.encode_document(sample.prompt + sample.completion, trained_from))]
+        if not sample.strip():
+            noted.add(remarks.BLANK)
+            return []
+        return [_labelled(*self._text.encode_document(sample, 0))]
+
+    def _chat_examples(self, chat: Chat, noted: set[str]) -> list[Example]:
+        messages, source = chat.messages, self.source
+        trained = chat.trained[-1:] if source.train_on == "last" else chat.trained
+        if any(self._text.has_special_text(text_of(message)) for message in messages if message["role"] != "assistant"):
+            noted.add(remarks.SPECIAL_TEXT)
+        if any(len(messages[index]) == 2 and not text_of(messages[index]).strip() for index in trained):
+            noted.add(remarks.EMPTY_ANSWER)
+        apart = source.split_turns and trained and not self.pairs
+        examples = []
+        for turns, answers in ((messages[: i + 1], [i]) for i in trained) if apart else [(messages, trained)]:
+            rendered = self._finder(chat.switches).render(turns, chat.tools)
+            noted |= rendered.remarks - ({remarks.EARLIER_REASONING} if len(answers) < 2 and apart else set())
+            spans = [(0, len(rendered.text) + 1)] if source.train_on == "all" else [rendered.spans[i] for i in answers]
+            ids, supervised = self._text.encode(rendered.text, spans)
+            if not len(ids):
+                raise BadRow("the chat template writes nothing for this chat.")
+            examples.append(_labelled(ids, supervised))
+        return examples
+
+    def _finder(self, switches: dict[str, Any]) -> SpanFinder:
+        key = json.dumps(switches, sort_keys=True, default=str) if switches else ""
+        if key not in self._finders:
+            if len(self._finders) >= _REMEMBERED_SWITCHES:
+                self._finders.clear()
+            template = Template(self.tokenizer, self.source.chat_template_kwargs | switches)
+            self._finders[key] = SpanFinder(template, self.tokenizer.eos_token)
+        return self._finders[key]
+
+    @cached_property
+    def _text(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self.added_tokens)
+
+    def _check_vocabulary(self, example: Example, given: bool) -> None:
+        if not given and example.input_ids.max(initial=0) < self.vocabulary:
+            return
+        for name, values in (("input_ids", example.input_ids), ("labels", example.labels[example.labels != IGNORED])):
+            if len(outside := values[(values < 0) | (values >= self.vocabulary)]):
+                raise BadRow(
+                    f"{name} holds {outside[0]}, which is outside the model's vocabulary of {self.vocabulary:,}. "
+                    "Use the model's own tokenizer, and name new tokens in dataset.added_tokens."
+                )
+
+
+def columns_of(row: Row) -> dict[str, Any]:
+    if isinstance(row.value, BadRow):
+        raise row.value
+    value = parse_json(row.value) if isinstance(row.value, str) else row.value
+    if isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & set(value[0]):
+        return {"messages": value}
+    if not isinstance(value, dict):
+        raise BadRow(f"a row must be an object with named columns, and this is {excerpt(value)}.")
+    return value
+
+
+def _labelled(ids: np.ndarray, supervised: np.ndarray) -> Example:
+    return Example(ids, np.where(supervised, ids, IGNORED))
+
+
+def _cut(example: Example, start: int, stop: int) -> Example:
+    return Example(example.input_ids[start:stop], example.labels[start:stop])
+
+
+def _is_supervised(example: Example) -> bool:
+    return bool(example.labels[1:].max(initial=IGNORED) != IGNORED)
