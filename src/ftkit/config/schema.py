@@ -76,6 +76,7 @@ class ParallelConfig:
     cp: int = key(1, "Context-parallel degree", at_least=1)
     ep: Auto | int = key("auto", "Ranks that the experts are spread over; `auto` is `tp`", at_least=1)
     cpu_offload: bool = key(False, "Keep weights, gradients and optimizer state in host memory")
+    keep_gathered: Auto | bool = key("auto", "Gather the weights once a step, not twice a micro-batch; needs memory")
     timeout_minutes: float = key(10.0, "How long a collective waits for the other ranks", above=0)
 
 

@@ -1,15 +1,20 @@
 """A model's files: a folder as it is, or a hub id fetched into the shared cache."""
 
+import contextlib
+import functools
+import os
+import sys
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _WEIGHTS = ["model*.safetensors"]
+_OTHER_FORMATS = ["original/*", "onnx/*", "coreml/*", "metal/*"]
 
 
 def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
@@ -21,13 +26,19 @@ def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
         return folder
     try:
         validate_repo_id(model.path)
-        patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
-        skipped = ["original/*", "onnx/*", "coreml/*", "metal/*"]
-        return Path(
-            snapshot_download(model.path, revision=model.revision, allow_patterns=patterns, ignore_patterns=skipped)
-        )
+        return _fetch(model.path, model.revision, weights)
     except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
         raise UserError(_explain(model, error)) from error
+
+
+@functools.cache
+def _fetch(repository: str, revision: str | None, weights: bool) -> Path:
+    patterns = _SMALL_FILES + _WEIGHTS if weights else _SMALL_FILES
+    watched = weights and os.environ.get("LOCAL_RANK", "0") == "0" and sys.stderr.isatty()
+    with contextlib.nullcontext() if watched else disable_progress_bars():
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=_OTHER_FORMATS)
+        )
 
 
 def _explain(model: ModelConfig, error: Exception) -> str:

@@ -1,0 +1,114 @@
+"""An adapter's config and tensors as PEFT stores them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from peft import LoraConfig as PeftConfig
+from torch import Tensor, nn
+
+from ftkit.adapters.lora import ExpertLora, Lora, TokenRows, adapters_of
+from ftkit.adapters.projection import Projection
+from ftkit.adapters.targets import matching
+from ftkit.config.schema import LoraConfig
+from ftkit.errors import UserError
+from ftkit.runtime.shards import fill
+
+PREFIX = "base_model.model."
+
+# Options that change what the stored tensors mean. A false or empty value is the plain LoRA that we train.
+_OTHER_VARIANTS = (
+    "use_dora",
+    "modules_to_save",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_bias",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "megatron_config",
+    "velora_config",
+    "monteclora_config",
+    "kasa_config",
+)
+# Any other initialisation, such as PiSSA, also rewrites the base weights.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, revision: str | None = None) -> PeftConfig:
+    adapters = adapters_of(model)
+    linears = [each.name for each in adapters if isinstance(each, Lora) and not isinstance(each, ExpertLora)]
+    experts = [each.name for each in adapters if isinstance(each, ExpertLora)]
+    tokens = {each.name: list(each.ids) for each in adapters if isinstance(each, TokenRows)}
+    return PeftConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base,
+        revision=revision,
+        r=lora.rank,
+        lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
+        lora_dropout=0.0 if experts else lora.dropout,  # PEFT refuses to load expert adapters that have dropout
+        use_rslora=lora.use_rslora,
+        target_modules=_shortest_names(model, linears),
+        target_parameters=experts or None,
+        trainable_token_indices=tokens or None,
+        fan_in_fan_out=any(isinstance(each, Projection) and each.transposed for each in model.modules()),
+    )
+
+
+def _shortest_names(model: nn.Module, linears: list[str]) -> list[str]:
+    """Bare names such as `q_proj` where they select the same layers, and whole paths elsewhere."""
+    modules = dict(model.named_modules())
+    # PEFT reads a bare `gate_proj` as a wish to adapt the fused experts too.
+    paths = [*modules, *(f"{name}.{leaf}" for name in modules if name.endswith("experts") for leaf in _MLP_NAMES)]
+    names = []
+    for leaf in sorted({name.rpartition(".")[2] for name in linears}):
+        wanted = matching([leaf], linears)
+        names += [leaf] if set(matching([leaf], paths)) == set(wanted) else wanted
+    return names
+
+
+_MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
+
+
+def refuse_other_variants(peft: Mapping[str, Any], where: str) -> None:
+    used = [option for option in _OTHER_VARIANTS if peft.get(option)]
+    used += [f"bias={peft['bias']}"] if peft.get("bias", "none") != "none" else []
+    if peft.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
+        used.append(f"init_lora_weights={peft['init_lora_weights']}")
+    if used:
+        raise UserError(f"The adapter in {where} uses {', '.join(used)}, which ftkit cannot train.")
+
+
+def to_peft(model: nn.Module, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """From the whole tensors, named as in `trainable_parameters`, to the contents of PEFT's file."""
+    stored = {}
+    for adapter in adapters_of(model):
+        values = {name: whole[f"{adapter.name}.{name}"] for name, _ in adapter.named_parameters()}
+        stored |= {PREFIX + key: tensor.contiguous() for key, tensor in adapter.to_peft(values).items()}
+    return stored
+
+
+def check_fit(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], where: str) -> None:
+    """Refuse stored tensors that are not exactly this model's adapters."""
+    empty = {
+        f"{adapter.name}.{name}": torch.empty(parameter.shape, device="meta")
+        for adapter in adapters_of(model)
+        for name, parameter in adapter.named_parameters()
+    }
+    expected = {key: tuple(tensor.shape) for key, tensor in to_peft(model, empty).items()}
+    for key in sorted(expected.keys() | shapes.keys()):
+        if expected.get(key) != shapes.get(key):
+            there, here = (list(found[key]) if key in found else "absent" for found in (shapes, expected))
+            raise UserError(
+                f"The adapter in {where} does not fit this run: {key.removeprefix(PREFIX)} is {there} there and {here} "
+                "here. Check model.path, lora.rank, lora.target_modules, lora.experts and dataset.added_tokens."
+            )
+
+
+def load_from_peft(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
+    tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
+    for adapter in adapters_of(model):
+        for name, whole in adapter.from_peft(tensors).items():
+            fill(adapter.get_parameter(name), whole)

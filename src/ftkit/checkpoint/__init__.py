@@ -1,0 +1,1 @@
+"""Base weights in, training state in and out, adapters out."""

@@ -1,0 +1,34 @@
+"""Which examples a step takes: a pure function of the seed and of how many were taken before."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ftkit.runtime.seeds import derive_seed
+
+
+@dataclass(frozen=True)
+class Order:
+    size: int
+    batch_size: int
+    shuffle: bool = False
+    seed: int = 0
+
+    def take(self, position: int) -> list[int]:
+        """The next step's examples. `position` counts over all epochs; a step never spans two."""
+        epoch, first = divmod(position, self.size)
+        indices = _permutation(self.size, self.seed, epoch) if self.shuffle else range(self.size)
+        return [int(index) for index in indices[first : first + self.batch_size]]
+
+    def steps_to_finish(self, epochs: int, position: int = 0) -> int:
+        epoch, first = divmod(position, self.size)
+        if epoch >= epochs:
+            return 0
+        return -((first - self.size) // self.batch_size) + (epochs - epoch - 1) * -(-self.size // self.batch_size)
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(size: int, seed: int, epoch: int) -> np.ndarray:
+    # NumPy promises a stable stream for bit generators only, and a resumed run needs the same order.
+    return np.argsort(np.random.PCG64(derive_seed(seed, "order", epoch)).random_raw(size), kind="stable")

@@ -1,0 +1,89 @@
+"""Examples into a `Batch`, with the tokens that begin several of them held once."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ftkit.batch import Batch, Forest, Segment
+from ftkit.data.dealing import Prefixes, deal
+from ftkit.data.example import IGNORED, Example
+
+
+@dataclass(frozen=True)
+class Packing:
+    micro_batch_tokens: int
+    together: bool = True
+    share_prefixes: bool = False
+    multiple: int = 1  # TP and CP cut a micro-batch into equal slices
+    fixed_sizes: tuple[int, ...] = ()  # when given, the only lengths that a micro-batch may have
+    longest: int = 2  # of the run's examples
+
+    def padded_length(self, tokens: int) -> int:
+        if self.fixed_sizes:
+            return min(size for size in self.fixed_sizes if size >= tokens)
+        # Dynamo compiles again for a dimension of 1, so every slice has at least two tokens.
+        return max(2, -(-tokens // self.multiple)) * self.multiple
+
+
+def micro_batches(examples: Mapping[int, Example], packing: Packing, rank: int = 0, ranks: int = 1) -> list[Batch]:
+    """This data-parallel rank's part of a step. A rank with nothing to do gets empty micro-batches."""
+    indices = list(examples)
+    limit = packing.micro_batch_tokens if packing.together else 1
+    sequences = [examples[index].input_ids for index in indices]
+    groups = deal(sequences, ranks, limit, packing.share_prefixes and packing.together)[rank]
+    return [pack({indices[place]: examples[indices[place]] for place in sorted(group)}, packing) for group in groups]
+
+
+def pack(examples: Mapping[int, Example], packing: Packing) -> Batch:
+    members = list(examples.values())
+    sequences = [example.input_ids for example in members]
+    places: list[np.ndarray] = [np.empty(0, np.int64)] * len(members)  # of each example's tokens in the batch
+    ids, positions, before = [], [], []  # `before` is the place of the token that a token follows, or -1
+    length, previous = 0, np.empty(0, np.int64)
+    for member, shared in _layout(sequences, packing.share_prefixes):
+        fresh = len(sequences[member]) - shared
+        places[member] = previous = np.concatenate([previous[:shared], np.arange(length, length + fresh)])
+        ids.append(sequences[member][shared:])
+        positions.append(np.arange(shared, shared + fresh))
+        before.append(np.concatenate([[-1], previous[:-1]])[shared:])
+        length += fresh
+    # Padding is examples of its own, none longer than a real one: no table of positions is overrun.
+    padding = np.arange(packing.padded_length(length) - length)
+    padding_positions = padding % max(2, packing.longest)
+    ids.append(np.zeros_like(padding))
+    positions.append(padding_positions)
+    before.append(np.where(padding_positions == 0, -1, length + padding - 1))
+
+    labelled = [np.flatnonzero(example.labels[1:] != IGNORED) for example in members]
+    return Batch(
+        input_ids=_joined(ids),
+        position_ids=_joined(positions),
+        forest=_forest(np.concatenate(before)),
+        label_positions=_joined([place[where] for place, where in zip(places, labelled, strict=True)]),
+        labels=_joined([example.labels[where + 1] for example, where in zip(members, labelled, strict=True)]),
+        label_counts=tuple(map(len, labelled)),
+        examples=tuple(examples),
+    )
+
+
+def _layout(sequences: Sequence[np.ndarray], share_prefixes: bool) -> Iterator[tuple[int, int]]:
+    """Each example in the order of the batch, with the number of tokens that it takes from the one before."""
+    if not share_prefixes:
+        return ((member, 0) for member in range(len(sequences)))
+    prefixes = Prefixes(sequences)
+    return zip(prefixes.order, prefixes.shared, strict=True)
+
+
+def _forest(before: np.ndarray) -> Forest:
+    jumps = np.flatnonzero((before != np.arange(len(before)) - 1) | (before < 0))
+    starts = np.union1d(jumps, before[jumps] + 1)  # a segment also ends where a later one branches off
+    stops = [*starts[1:].tolist(), len(before)]
+    ending_at = {stop - 1: index for index, stop in enumerate(stops)}
+    bounds = zip(starts.tolist(), stops, strict=True)
+    return Forest(tuple(Segment(start, stop, ending_at.get(int(before[start]))) for start, stop in bounds))
+
+
+def _joined(parts: list[np.ndarray]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64))

@@ -1,0 +1,133 @@
+"""Finding the parts of a transformers model: its decoder, blocks, attention, experts and towers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ftkit.adapters.projection import is_linear
+from ftkit.adapters.targets import Candidates
+from ftkit.models.families import MIXER_INTERNALS, ROUTER_NAMES, Family, Style
+
+_PROJECTOR = re.compile(r"projector|connector|merger")
+
+
+def path_of(model: nn.Module, module: nn.Module | None) -> str:
+    return next(name for name, candidate in model.named_modules() if candidate is module)
+
+
+def inside(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(f"{ancestor}.")
+
+
+def decoder_path(model: Any) -> str:
+    """The innermost sub-model that holds the token embeddings."""
+    embedding = path_of(model, model.get_input_embeddings())
+    owners = [name for name, part in model.named_modules() if isinstance(part, PreTrainedModel)]
+    return max((name for name in owners if inside(embedding, name)), key=len)
+
+
+def block_paths(model: nn.Module) -> list[str]:
+    """The repeated layers of any module: the members of its outermost lists, or of the lists' nearest kin."""
+    declared = {name for part in model.modules() for name in getattr(part, "_no_split_modules", None) or ()}
+    blocks: list[str] = []
+    for name, part in model.named_modules():
+        if not isinstance(part, nn.ModuleList | nn.Sequential) or any(inside(name, block) for block in blocks):
+            continue
+        for index, member in part.named_children():
+            called = type(member).forward is not nn.Module.forward
+            if called and (type(member).__name__ in declared or next(member.children(), None) is not None):
+                blocks.append(f"{name}.{index}" if name else index)
+    return blocks
+
+
+def shardable_blocks(model: nn.Module) -> list[str]:
+    """A parameter can belong to one FSDP unit only, so blocks that share some stay with the root."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    return [
+        path
+        for path in block_paths(model)
+        if all(uses[id(parameter)] == 1 for parameter in model.get_submodule(path).parameters())
+    ]
+
+
+def tower_paths(model: Any, decoder: str) -> list[str]:
+    """The parts of a multimodal model that lie beside the way to its decoder and its head."""
+    if model.config.get_text_config() is model.config:
+        return []
+    on_the_way = (decoder, path_of(model, model.get_output_embeddings()))
+    towers: list[str] = []
+    for name, part in model.named_modules():
+        related = any(inside(path, name) or inside(name, path) for path in on_the_way)
+        if not related and not any(inside(name, tower) for tower in towers) and list(part.parameters()):
+            towers.append(name)
+    return towers
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__ and any(map(is_linear, module.children()))
+
+
+def fused_experts(model: nn.Module, family: Family) -> Iterator[tuple[str, Any]]:
+    """The expert banks that `models.experts` can run: a gated MLP, with each matrix stacked over the experts."""
+    for name, part in model.named_modules():
+        if type(part).__name__ == family.dense_moe_block:
+            yield f"{name}.experts", part.experts
+        elif hasattr(part, "_apply_gate") and hasattr(part, "is_transposed"):
+            own = {name.removesuffix("_bias") for name, _ in part.named_parameters()}
+            if own == {"gate_up_proj", "down_proj"}:
+                yield name, part
+
+
+def candidates(model: Any, family: Family) -> Candidates:
+    towers = tower_paths(model, decoder_path(model))
+    blocks = [path for path in block_paths(model) if not any(inside(path, tower) for tower in towers)]
+    parts: dict[str, list[str]] = {"language": [], "projector": [], "vision": []}
+    refused = []
+    for name, module in model.named_modules():
+        parent, _, leaf = name.rpartition(".")
+        tower = next((tower for tower in towers if inside(name, tower)), None)
+        if tower is not None:
+            parts["projector" if _PROJECTOR.search(tower) else "vision"] += [name] if is_linear(module) else []
+        elif module is model.get_output_embeddings() or isinstance(module, nn.Embedding):
+            refused.append((name, "embeddings and the output head stay frozen"))
+        elif _is_router(model, name):
+            refused.append((name, "the router stays frozen"))
+        elif leaf in MIXER_INTERNALS and _is_mixer(model.get_submodule(parent)):
+            refused.append((name, "a state-space layer reads its weight directly"))
+        elif is_linear(module) and (not blocks or any(inside(name, block) for block in blocks)):
+            parts["language"].append(name)
+    experts = tuple(name for name, _ in fused_experts(model, family))
+    return Candidates(**{key: tuple(names) for key, names in parts.items()}, experts=experts, refused=tuple(refused))
+
+
+def _is_router(model: nn.Module, path: str) -> bool:
+    steps = path.split(".")
+    return any(
+        step in ROUTER_NAMES and hasattr(model.get_submodule(".".join(steps[:depth])), "experts")
+        for depth, step in enumerate(steps)
+    )
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    return hasattr(module, "A_log") and hasattr(module, "D")
+
+
+def tensor_regions(model: Any, family: Family) -> dict[str, dict[str, Style]]:
+    """The modules that TP can split, with each layer's style: column-wise layers that feed a row-wise one."""
+    root = decoder_path(model)
+    decoder = model.get_submodule(root)
+    upstream = getattr(decoder.config, "base_model_tp_plan", None) or {}
+    regions = {}
+    for name, module in decoder.named_modules():
+        pattern = re.sub(r"\b\d+\b", "*", name)
+        layers = [leaf for leaf, child in module.named_children() if isinstance(child, nn.Linear)]
+        styles: dict[str, Any] = {
+            leaf: family.tensor_styles.get(leaf) or upstream.get(f"{pattern}.{leaf}") for leaf in layers
+        }
+        if set(styles.values()) == {"colwise", "rowwise"} and "experts" not in name.split("."):
+            regions[f"{root}.{name}".lstrip(".")] = styles
+    return regions

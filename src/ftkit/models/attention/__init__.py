@@ -1,0 +1,1 @@
+"""Attention backends, all fed from one description of who attends to whom."""

@@ -1,0 +1,197 @@
+"""What planning needs to know about a model, from its `config.json` alone."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from ftkit.adapters.projection import linear_shape
+from ftkit.adapters.targets import Candidates
+from ftkit.config.schema import ModelConfig
+from ftkit.errors import UserError
+from ftkit.models import anatomy
+from ftkit.models.families import FAMILIES, TEXT_WRAPPERS, Family
+from ftkit.models.skeleton import build_skeleton
+from ftkit.runtime.hub import model_folder
+
+ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    parameters: int
+    expert_parameters: int
+    largest_block: int  # parameters
+    embedding_parameters: int  # with the output head
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    experts: int
+    experts_per_token: int
+    projection_widths: int  # inputs and outputs of every matrix that one token passes through, over all layers
+    adapter_widths: int  # likewise, of every matrix that may take an adapter
+    matmul_parameters: int  # those that one token is multiplied by in the blocks
+    vocabulary: int
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    model_class: Any
+    config: Any
+    family: Family
+    listed: bool
+    sizes: Sizes
+    candidates: Candidates
+    attention_features: frozenset[str]  # what a backend must be able to do
+    has_dropout: bool
+    plain_because: str | None  # why the fast path cannot run this model
+    unsplittable_because: str | None  # why TP cannot
+    rope_changes_after: int | None  # the length past which RoPE depends on the longest example of the batch
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+
+def describe_model(model: ModelConfig) -> ModelDescription:
+    config = _read_config(model_folder(model), model.path)
+    return describe(_model_class(config, model.path), config)
+
+
+def describe(model_class: Any, config: Any) -> ModelDescription:
+    text = config.get_text_config()
+    listed = text.model_type in FAMILIES and (text is config or config.model_type in TEXT_WRAPPERS)
+    family = FAMILIES.get(text.model_type, Family())
+    model = build_skeleton(model_class, config, torch.float32)
+    decoder = anatomy.decoder_path(model)
+    attention = {
+        name: part
+        for name, part in model.named_modules()
+        if anatomy.inside(name, decoder) and anatomy.is_attention(part)
+    }
+    unplanned = sorted(attention.keys() - anatomy.tensor_regions(model, family).keys())
+    found = anatomy.candidates(model, family)
+    dropouts = {key: value for key, value in text.to_dict().items() if is_dropout_key(key, value) and value > 0}
+    features = {
+        "softcap": getattr(text, "attn_logit_softcapping", None),
+        "sinks": any(hasattr(part, "sinks") for part in attention.values()),
+        "dropout": any(key.startswith("att") for key in dropouts),
+    }
+    return ModelDescription(
+        model_class=model_class,
+        config=config,
+        family=family,
+        listed=listed,
+        sizes=_measure(model, family, found),
+        candidates=found,
+        attention_features=frozenset(name for name, present in features.items() if present),
+        has_dropout=bool(dropouts),
+        plain_because=_fast_path_obstacle(model, listed, bool(attention)),
+        unsplittable_because=f"no TP plan splits {unplanned[0]} by heads" if unplanned else None,
+        rope_changes_after=_rope_threshold(text),
+    )
+
+
+def is_dropout_key(key: str, value: Any) -> bool:
+    random = any(word in key for word in ("dropout", "pdrop", "jitter", "layerdrop"))
+    return random and type(value) in (int, float) and not key.startswith(("classifier", "summary"))
+
+
+def _read_config(folder: Path, shown: str) -> Any:
+    file = folder / "config.json"
+    if not file.is_file():
+        adapter = " It holds an adapter: use lora.init_from." if (folder / "adapter_config.json").exists() else ""
+        raise UserError(f"model.path={shown} has no config.json, so it is not a transformers model.{adapter}")
+    try:
+        kind = json.loads(file.read_bytes()).get("model_type")
+        if kind not in transformers.CONFIG_MAPPING:
+            raise UserError(
+                f"model.path={shown} is of type {kind}, which transformers {transformers.__version__} does not "
+                "contain. ftkit runs no code from a model's repository; a newer transformers may have it."
+            )
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except UserError:
+        raise
+    except Exception as error:  # transformers validates configs with error classes of several libraries
+        raise UserError(f"Cannot read {file}: {error}") from error
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "an unknown method")
+    if getattr(config, "quantization_config", None):
+        if method != "mxfp4":
+            raise UserError(f"model.path={shown} is quantised with {method}. Use the model's unquantised release.")
+        del config.quantization_config  # its experts are widened as they are read
+    return config
+
+
+def _model_class(config: Any, shown: str) -> Any:
+    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    saved_as = config.architectures or ()
+    if not classes or config.is_encoder_decoder or any(name.endswith("ForMaskedLM") for name in saved_as):
+        raise UserError(f"model.path={shown} is a {config.model_type} model, which is not a causal language model.")
+    # The class that wrote the files decides the names in the adapter.
+    return next((candidate for candidate in classes if candidate.__name__ in saved_as), classes[0])
+
+
+def _fast_path_obstacle(model: Any, listed: bool, attends: bool) -> str | None:
+    text, decoder = model.config.get_text_config(), model.get_submodule(anatomy.decoder_path(model))
+    kinds = set(getattr(text, "layer_types", None) or ())
+    if not attends or kinds - set(ATTENTION_KINDS) or any(isinstance(part, nn.Conv1d) for part in decoder.modules()):
+        return "it has layers that carry a state from token to token"
+    if listed:
+        return None
+    if not model._supports_attention_backend:
+        return "it does not use transformers' attention registry"
+    if text is not model.config:
+        return "it is a multimodal model of a family that ftkit does not list"
+    if not isinstance(model.get_input_embeddings(), nn.Embedding) or not anatomy.decoder_path(model):
+        return "its embeddings are no plain table"
+    return None if type(model.get_output_embeddings()) is nn.Linear else "its output head is no plain linear layer"
+
+
+def _rope_threshold(text: Any) -> int | None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if parameters.get("rope_type") == "longrope":
+            return int(parameters["original_max_position_embeddings"])
+        if parameters.get("rope_type") == "dynamic":
+            return int(text.max_position_embeddings)
+    return None
+
+
+def _measure(model: Any, family: Family, found: Candidates) -> Sizes:
+    def count(*modules: nn.Module) -> int:
+        return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
+
+    def number(*keys: str, default: int) -> int:
+        return next((value for key in keys if type(value := getattr(text, key, None)) is int), default)
+
+    text = model.config.get_text_config()
+    banks = [bank for _, bank in anatomy.fused_experts(model, family)]
+    hidden = number("hidden_size", "d_model", default=1)
+    heads, per_token = number("num_attention_heads", default=1), number("num_experts_per_tok", default=1)
+    shapes = [linear_shape(model.get_submodule(name)) for name in found.language]
+    routed = [tuple(matrix.shape[1:]) for bank in banks for matrix in (bank.gate_up_proj, bank.down_proj)]
+    experts = len(banks[0].down_proj) if banks else 0
+    return Sizes(
+        parameters=count(model),
+        expert_parameters=count(*banks),
+        largest_block=max((count(model.get_submodule(path)) for path in anatomy.block_paths(model)), default=0),
+        embedding_parameters=count(model.get_input_embeddings(), model.get_output_embeddings()),
+        layers=number("num_hidden_layers", default=1),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=number("num_key_value_heads", default=heads),
+        head_size=number("head_dim", default=hidden // heads),
+        experts=experts,
+        experts_per_token=per_token,
+        projection_widths=sum(rows + columns for rows, columns in shapes + routed * per_token),
+        adapter_widths=sum(rows + columns for rows, columns in shapes + routed * experts),
+        matmul_parameters=sum(rows * columns for rows, columns in shapes + routed * per_token),
+        vocabulary=number("vocab_size", default=0),
+    )

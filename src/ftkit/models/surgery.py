@@ -1,0 +1,72 @@
+"""Putting our layers, and the adapters, in the place of a skeleton's own. Every path in the model stays valid."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ftkit.adapters.lora import Lora, TokenRows
+from ftkit.adapters.projection import Projection, is_linear, linear_shape
+from ftkit.adapters.targets import Targets
+from ftkit.config.schema import LoraConfig
+from ftkit.models import anatomy
+from ftkit.models.description import ModelDescription
+from ftkit.models.experts import Experts, SparseMoe
+from ftkit.models.families import SHARED_INPUTS, Family
+from ftkit.models.vocabulary import OutputHead, TokenEmbedding
+
+
+def attach_adapters(model: Any, description: ModelDescription, targets: Targets, lora: LoraConfig, fast: bool) -> None:
+    """The fast path also takes over the layers without adapters, to fuse and split them."""
+    _replace_experts(model, description.family, targets, lora)
+    paths = dict.fromkeys((*(description.candidates.language if fast else ()), *targets.linears))
+    for group in _groups(model, list(paths), fuse=fast):
+        layers = {path: model.get_submodule(path) for path in group}
+        shapes = {path: linear_shape(layers[path]) for path in group if path in targets.linears}
+        loras = {path: Lora(path, inputs, outputs, lora) for path, (outputs, inputs) in shapes.items()}
+        projection = Projection(layers, loras, lora.dropout)
+        for index, path in enumerate(group):
+            model.set_submodule(path, projection.part(index))
+    if fast:
+        _replace_vocabulary(model, targets.tokens)
+
+
+def _groups(model: nn.Module, paths: list[str], fuse: bool) -> Iterator[list[str]]:
+    left = dict.fromkeys(paths)
+    for path in paths:
+        parent, _, leaf = path.rpartition(".")
+        siblings = next(([f"{parent}.{name}" for name in names] for names in SHARED_INPUTS if leaf in names), [])
+        if path in left:
+            together = fuse and siblings and all(each in left for each in siblings) and _alike(model, siblings)
+            for member in (group := siblings if together else [path]):
+                del left[member]
+            yield group
+
+
+def _alike(model: nn.Module, paths: list[str]) -> bool:
+    layers = [model.get_submodule(path) for path in paths]
+    if not all(isinstance(layer, nn.Linear) and is_linear(layer) for layer in layers):
+        return False
+    return len({(layer.in_features, layer.bias is None) for layer in layers}) == 1
+
+
+def _replace_experts(model: nn.Module, family: Family, targets: Targets, lora: LoraConfig) -> None:
+    for path, bank in list(anatomy.fused_experts(model, family)):
+        block = path.rpartition(".")[0]
+        dense = type(model.get_submodule(block)).__name__ == family.dense_moe_block
+        model.set_submodule(path, Experts(path, bank, lora if path in targets.experts else None, scales_input=dense))
+        if dense:
+            model.set_submodule(block, SparseMoe(model.get_submodule(block)))
+
+
+def _replace_vocabulary(model: Any, tokens: tuple[int, ...]) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding_path, head_path = anatomy.path_of(model, embedding), anatomy.path_of(model, head)
+
+    def trained(path: str) -> TokenRows | None:
+        return TokenRows(path, tokens, embedding.weight.shape[1]) if tokens else None
+
+    inputs = trained(embedding_path)
+    outputs = inputs if head.weight is embedding.weight else trained(head_path)
+    model.set_submodule(embedding_path, TokenEmbedding(embedding, inputs))
+    model.set_submodule(head_path, OutputHead(head, outputs, model.config.get_text_config()))

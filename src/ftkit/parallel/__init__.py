@@ -1,0 +1,1 @@
+"""One parallelism layer for base weights and adapters."""

@@ -1,0 +1,58 @@
+"""What is left to do to the gradients after FSDP has reduced them. It works across any number of meshes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ftkit.parallel.mesh import TP, Meshes
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list[DTensor]:
+    return [cast(DTensor, parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def _shards(gradients: list[DTensor]) -> list[Tensor]:
+    return [shard for gradient in gradients if (shard := gradient.to_local()).numel()]
+
+
+@torch.no_grad()
+def sum_replicated_gradients(parameters: Iterable[Tensor], meshes: Meshes) -> None:
+    """A factor that TP replicates has met only this rank's tokens or heads. One collective completes them all."""
+    if meshes.tp is None:
+        return
+    on_tp = [each for each in _gradients(parameters) if TP in (each.device_mesh.mesh_dim_names or ())]
+    if shards := _shards([each for each in on_tp if each.placements[-1].is_replicate()]):
+        flat = torch.cat([shard.flatten() for shard in shards])
+        dist.all_reduce(flat, group=meshes.tp.get_group())
+        sums = flat.split([shard.numel() for shard in shards])
+        torch._foreach_copy_(shards, [total.view_as(shard) for total, shard in zip(sums, shards, strict=True)])
+
+
+@torch.no_grad()
+def squared_norm_share(parameters: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The ranks' shares add up to the square of the global norm."""
+    by_copies = defaultdict(list)
+    for gradient in _gradients(parameters):
+        cuts = (
+            size
+            for size, cut in zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+            if not cut.is_replicate()
+        )
+        by_copies[dist.get_world_size() // math.prod(cuts)].append(gradient)
+    share = torch.zeros((), device=device)
+    for copies, gradients in by_copies.items():
+        if shards := _shards(gradients):
+            share += torch.nn.utils.get_total_norm(shards).square().to(device) / copies
+    return share
+
+
+@torch.no_grad()
+def clip(parameters: Iterable[Tensor], norm: float, limit: float | None) -> None:
+    if limit is not None and (factor := limit / (norm + 1e-6)) < 1 and (shards := _shards(_gradients(parameters))):
+        torch._foreach_mul_(shards, factor)

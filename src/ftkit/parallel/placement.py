@@ -1,0 +1,126 @@
+"""The placement table. An adapter's placement is derived from its base weight's, so the two cannot disagree."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from ftkit.adapters.projection import Projection
+from ftkit.models.anatomy import is_attention
+from ftkit.models.experts import Experts
+from ftkit.models.families import Family, Style
+from ftkit.models.vocabulary import VocabularyTable
+from ftkit.parallel.dispatch import dispatch_to_owners
+from ftkit.parallel.mesh import Meshes, group_of
+from ftkit.runtime.collectives import Group
+
+BASE_PLACEMENTS: dict[str, Placement] = {
+    "colwise": Shard(0),
+    "rowwise": Shard(1),
+    "replicated": Replicate(),
+    "experts": Shard(0),
+    "vocabulary": Shard(0),
+}
+
+
+def factor_placements(base: Placement, ndim: int) -> tuple[Placement, Placement]:
+    """For a weight [..., out, in], A [..., rank, in] and B [..., out, rank] are cut wherever they share its axis."""
+    return (
+        Replicate() if base.is_shard(ndim - 2) else base,
+        Replicate() if base.is_shard(ndim - 1) else base,
+    )
+
+
+def place(model: Any, regions: dict[str, dict[str, Style]], family: Family, meshes: Meshes) -> None:
+    """TP, then EP. Between the regions that TP splits, each rank works on its own slice of the tokens."""
+    if meshes.tp is not None:
+        styles: dict[nn.Module, str] = {}
+        for path, layers in regions.items():
+            styles |= _split_region(model.get_submodule(path), layers, family, group_of(meshes.tp))
+        for projection in [module for module in model.modules() if isinstance(module, Projection)]:
+            _place_projection(projection, styles.get(projection, "replicated"), meshes.tp)
+        _place_vocabulary([module for module in model.modules() if isinstance(module, VocabularyTable)], meshes.tp)
+    if meshes.ep is not None:
+        for experts in [module for module in model.modules() if isinstance(module, Experts)]:
+            _place_experts(experts, meshes.ep)
+
+
+def _split_region(region: Any, layers: dict[str, Style], family: Family, tp: Group) -> dict[nn.Module, str]:
+    """Have an attention or MLP module gather the tokens, and work on this rank's heads or columns."""
+    owners = {leaf: layer for leaf in layers if isinstance(layer := getattr(region, leaf), Projection)}
+    sections = {}
+    for leaf in owners.keys() & family.packed.keys():
+        shares = [getattr(region.config, key) for key in family.packed[leaf]]
+        sections[leaf] = [owners[leaf].widths[0] * share // sum(shares) for share in shares]
+    columns = [sections.get(leaf, owner.widths) for leaf, owner in owners.items() if layers[leaf] == "colwise"]
+    if any(width % tp.size for widths in columns for width in widths):
+        return {}  # an MLP that does not divide stays whole, and takes only this rank's tokens
+    for leaf, widths in sections.items():
+        owners[leaf].sections = widths
+    if is_attention(region):
+        _count_local_heads(region, tp.size)
+    region.register_forward_pre_hook(partial(_gather_tokens, tp), with_kwargs=True)
+    return {owner: layers[leaf] for leaf, owner in owners.items()}
+
+
+def _count_local_heads(attention: Any, ranks: int) -> None:
+    """Most layers infer their heads from a width. Those that slice by a stored count need this rank's."""
+    attention.config = copy.copy(attention.config)
+    attention.config.num_attention_heads //= ranks
+    for name in ("num_heads", "num_attention_heads", "num_key_value_heads"):
+        if name in vars(attention):
+            setattr(attention, name, getattr(attention, name) // ranks)
+
+
+def _gather_tokens(tp: Group, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    if args:
+        return (tp.gather(args[0], dim=-2), *args[1:]), kwargs
+    return args, {**kwargs, "hidden_states": tp.gather(kwargs["hidden_states"], dim=-2)}
+
+
+def _place_projection(projection: Projection, style: str, mesh: DeviceMesh) -> None:
+    base = BASE_PLACEMENTS[style]
+    a, b = factor_placements(base, 2)
+    _distribute(projection, "weight", mesh, base)
+    _distribute(projection, "bias", mesh, b)
+    for lora in projection.loras:
+        _distribute(lora, "A", mesh, a)
+        _distribute(lora, "B", mesh, Replicate() if projection.sections else b)
+    projection.outputs_over = group_of(mesh if style == "colwise" else None)
+    projection.inputs_over = group_of(mesh if style == "rowwise" else None)
+
+
+def _place_vocabulary(tables: list[VocabularyTable], mesh: DeviceMesh) -> None:
+    placed: dict[nn.Parameter, nn.Parameter] = {}  # tied tables stay tied
+    for table in tables:
+        table.split_over = group_of(mesh)
+        original = table.weight
+        _distribute(table, "weight", mesh, BASE_PLACEMENTS["vocabulary"])
+        table.weight = placed.setdefault(original, table.weight)
+        _distribute(table, "bias", mesh, BASE_PLACEMENTS["vocabulary"])
+        if table.trained is not None:
+            _distribute(table.trained, "rows", mesh, Replicate())
+
+
+def _place_experts(experts: Experts, mesh: DeviceMesh) -> None:
+    base = BASE_PLACEMENTS["experts"]
+    for name, _ in list(experts.named_parameters(recurse=False)):
+        _distribute(experts, name, mesh, base)
+    for lora in experts.loras.values():
+        for name, placement in zip("AB", factor_placements(base, 3), strict=True):
+            _distribute(lora, name, mesh, placement)
+    experts.dispatch = partial(dispatch_to_owners, group_of(mesh))
+
+
+def _distribute(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placement) -> None:
+    """A size that does not divide, which only a vocabulary can be, is padded."""
+    whole = getattr(module, name, None)
+    if whole is None or isinstance(whole, DTensor):
+        return
+    shape = [-(-size // mesh.size()) if placement.is_shard(dim) else size for dim, size in enumerate(whole.shape)]
+    part = DTensor.from_local(torch.empty(shape, dtype=whole.dtype, device="meta"), mesh, [placement])
+    setattr(module, name, nn.Parameter(part, requires_grad=whole.requires_grad))

@@ -1,0 +1,40 @@
+"""Checks that a built model is what training assumes. A failure names the parameter."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from ftkit.adapters.lora import trainable_parameters
+from ftkit.adapters.projection import Projection
+from ftkit.errors import UserError
+from ftkit.models.anatomy import inside
+from ftkit.models.experts import Experts
+
+
+def verify_model(model: nn.Module, device: torch.device) -> None:
+    trained = {parameter for _, parameter in trainable_parameters(model)}
+    for name, parameter in model.named_parameters():
+        if not isinstance(parameter, DTensor):
+            raise RuntimeError(f"{name} is not a DTensor")
+        if parameter.to_local().is_meta:
+            raise RuntimeError(f"{name} is still on the meta device")
+        if parameter.requires_grad != (parameter in trained):
+            raise RuntimeError(f"{name} is {'trainable but no adapter' if parameter.requires_grad else 'frozen'}")
+    for name, module in model.named_modules():
+        if isinstance(module, Projection | Experts) and len({each.device_mesh for each in module.parameters()}) > 1:  # type: ignore[attr-defined]
+            raise RuntimeError(f"the adapters of {name} are not on their base weight's mesh")
+    for name, buffer in model.named_buffers():
+        if buffer.device != device:
+            raise RuntimeError(f"the buffer {name} is on {buffer.device}, not {device}")
+
+
+def verify_gradients(model: nn.Module, off_the_path: Sequence[str]) -> None:
+    """After a backward pass. Adapters inside the modules `off_the_path` may have been passed by."""
+    for name, parameter in trainable_parameters(model):
+        if parameter.grad is None and not any(inside(name, path) for path in off_the_path):
+            raise UserError(
+                f"The adapter {name} got no gradient: the model does not call that layer on text. "
+                "Set lora.target_modules to leave it out."
+            )

@@ -1,0 +1,41 @@
+"""What planning needs to know about the data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ftkit.config.schema import Config
+from ftkit.data.dealing import Prefixes
+from ftkit.data.order import Order
+from ftkit.data.prepare import Data
+
+_SAMPLED_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    examples: int
+    mean_length: float
+    longest: int
+    shared: float = 0.0  # the share of a step's tokens that common prefixes would save
+    added_tokens: tuple[int, ...] = ()
+
+
+def training_order(config: Config, examples: int) -> Order:
+    return Order(examples, config.train.global_batch_size, config.dataset.shuffle, config.seed)
+
+
+def measure_workload(config: Config, data: Data, tokenizer: Any) -> Workload:
+    order = training_order(config, len(data.train))
+    tokens = distinct = 0
+    for position in range(0, order.size, order.batch_size)[:_SAMPLED_STEPS]:
+        prefixes = Prefixes([data.train[index].input_ids for index in order.take(position)])
+        tokens += sum(prefixes.lengths)
+        distinct += sum(prefixes.lengths) - sum(prefixes.shared)
+    added = config.dataset.added_tokens
+    return Workload(
+        examples=order.size,
+        mean_length=float(data.train.lengths.mean()),
+        longest=max(int(each.lengths.max()) for each in (data.train, data.validation) if each),
+        shared=1 - distinct / tokens,
+        added_tokens=tuple(sorted(set(tokenizer.convert_tokens_to_ids(list(added))))) if added else (),
+    )

@@ -1,0 +1,71 @@
+"""The ranks of a run. One process is a world of one, so that every layout takes the same code."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ftkit.runtime.device import choose_device, compiler_lacks, has_fast_bfloat16, memory_size
+
+T = TypeVar("T")
+
+# Downloading and tokenising take as long as they take. A rank that dies ends the wait by closing its socket.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    size: int
+    device: torch.device
+    memory: int  # bytes, on the rank that has least
+    fast_bfloat16: bool
+    compiler_lacks: str | None = None  # what `torch.compile` needs and some rank does not have
+    rank: int = 0
+    local_rank: int = 0
+    local_size: int = 1
+    patient_group: Any = field(default=None, repr=False, compare=False)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. It waits for slow ranks without the collectives' timeout."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.patient_group)
+        return values
+
+    def wait_for_all(self) -> None:
+        self.gather(None)
+
+
+@contextlib.contextmanager
+def join_world(wanted_device: str, timeout: timedelta) -> Iterator[World]:
+    """Join the ranks that torchrun started, or the process group that the caller has set up."""
+    owned = not dist.is_initialized()
+    rank = int(os.environ.get("RANK", 0)) if owned else dist.get_rank()
+    size = int(os.environ.get("WORLD_SIZE", 1)) if owned else dist.get_world_size()
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    device = choose_device(wanted_device, local_rank, local_size)
+    if owned:
+        # Offloaded gradients are reduced on the host, so gloo is always there too.
+        backend = "cpu:gloo"
+        if device.type != "cpu":
+            backend += f",{device.type}:{dist.get_default_backend_for_device(device)}"
+        store = dist.HashStore() if size == 1 else None
+        dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=timeout)
+    patient = dist.new_group(backend="gloo", timeout=_PATIENCE) if size > 1 else None
+    peers = World(size, device, 0, False, patient_group=patient)
+    # Every rank must make the same plan, so each plans for the weakest.
+    abilities = peers.gather((memory_size(device, local_size), has_fast_bfloat16(device), compiler_lacks(device)))
+    memory, fast, lacks = zip(*abilities, strict=True)
+    lacking = next(filter(None, lacks), None)
+    world = World(size, device, min(memory), all(fast), lacking, rank, local_rank, local_size, patient)
+    yield world
+    # Not after an error: that would wait for collectives which the other ranks never join.
+    world.wait_for_all()
+    if owned:
+        dist.destroy_process_group()

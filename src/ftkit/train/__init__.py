@@ -1,0 +1,1 @@
+"""Running a recipe: the start of a run, the one loop, and what it reports."""

@@ -1,0 +1,20 @@
+"""The objective's means over a validation set."""
+
+from torch import Tensor
+
+from ftkit.data.example import Examples
+from ftkit.parallel import fsdp
+from ftkit.train.step import Stepper
+
+
+def evaluate(stepper: Stepper, examples: Examples, batch_size: int) -> dict[str, float]:
+    sums: dict[str, Tensor] = {}
+    count = 0
+    stepper.network.eval()
+    for first in range(0, len(examples), batch_size):
+        step = {index: examples[index] for index in range(first, min(len(examples), first + batch_size))}
+        count += stepper.objective.count(list(step.values()))
+        stepper.forward(stepper.micro_batches(step), sums)
+    stepper.network.train()
+    fsdp.reshard(stepper.network)
+    return {f"eval_{name}": sum(shares) / count for name, shares in stepper.collect(sums).items()}

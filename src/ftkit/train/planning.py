@@ -1,0 +1,62 @@
+"""A plan that has passed its self-check. What fails the check is ruled out, on all ranks, and the plan made again."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+from ftkit.errors import UserError
+from ftkit.models.attention.kernel_check import kernel_mismatch
+from ftkit.models.description import ModelDescription
+from ftkit.models.twin import describe_twin
+from ftkit.plan.plan import Choice, Plan
+from ftkit.plan.planner import FAST_PATH, make_plan
+from ftkit.plan.workload import Workload
+from ftkit.runtime import log
+from ftkit.runtime.failure import is_out_of_memory
+from ftkit.train.run import Run
+from ftkit.train.self_check import twin_mismatch
+
+
+def checked_plan(run: Run, model: ModelDescription, work: Workload) -> Plan:
+    distrusted: dict[str, str] = {}
+    while True:
+        plan = make_plan(run.config, model, work, run.world, distrusted)
+        if run.config.train.self_check == "off":
+            return plan
+        suspect, fault = _find_fault(run, model, plan)
+        if fault is None:
+            return plan.noting(Choice("self-check", "passed", "a shrunken twin agrees with transformers and PEFT"))
+        if run.config.train.self_check == "error" or (suspect is not None and not plan.fast):
+            raise UserError(f"The self-check failed: {fault}. train.self_check=off would train without it.")
+        if not plan.fast:
+            log.warn(f"The self-check could not run: {fault}.")
+            return plan.noting(Choice("self-check", "not run", fault))
+        log.warn(f"The self-check failed: {fault}. Falling back.")
+        distrusted[suspect or FAST_PATH] = fault
+
+
+def _find_fault(run: Run, model: ModelDescription, plan: Plan) -> tuple[str | None, str | None]:
+    """What is to blame, and what happened. Nothing is to blame where there is no twin to judge by."""
+    device = run.world.device
+    if plan.fast:
+        job = (plan.attention, device, plan.dtype, model.sizes.head_size, model.attention_features)
+        if fault := _on_any_rank(run, partial(kernel_mismatch, *job)):
+            return plan.attention, f"in the {plan.attention} kernel, {fault}"
+    twins = []
+    if fault := _on_any_rank(run, lambda: twins.append(describe_twin(model, plan.layout.tp, plan.layout.ep))):
+        return None, f"the model cannot be shrunk into a twin ({fault})"
+    if fault := _on_any_rank(run, partial(twin_mismatch, twins[0], plan, run.meshes(plan.layout), device)):
+        ran = not fault.startswith("it raised")
+        return FAST_PATH if ran else None, f"on a shrunken twin of the model, {fault}"
+    return None, None
+
+
+def _on_any_rank(run: Run, check: Callable[[], str | None]) -> str | None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # they would be about the twin, and mislead
+            fault = check()
+    except Exception as error:  # an unknown model or device can raise anything, and that is a finding too
+        if is_out_of_memory(error):
+            raise
+        fault = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    return next(filter(None, run.world.gather(fault)), None)

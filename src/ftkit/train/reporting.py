@@ -1,0 +1,88 @@
+"""What the user sees: the settings and the plan at the start, then a bar or a line for each step."""
+
+import functools
+from collections.abc import Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from ftkit.config.schema import Config
+from ftkit.plan.plan import Plan
+from ftkit.runtime import log
+from ftkit.runtime.device import GIB
+from ftkit.runtime.world import World
+from ftkit.train.output import Output
+
+_MAIN_KEYS = (
+    "recipe",
+    "model.path",
+    "dataset.path",
+    "lora.rank",
+    "lora.alpha",
+    "lora.target_modules",
+    "train.global_batch_size",
+    "optimizer.lr",
+    "lr_scheduler.name",
+)
+
+
+def show_settings(config: Config, origins: Mapping[str, str]) -> None:
+    keys = [key for key in _MAIN_KEYS if key != "dataset.path" or "dataset.mix" not in origins]
+    values = {key: functools.reduce(getattr, key.split("."), config) for key in keys}
+    log.table(("Setting", "Value", "From"), [(key, _shown(values[key]), origins.get(key, "default")) for key in keys])
+
+
+def show_plan(plan: Plan, world: World) -> None:
+    degrees = [f"{name} {size}" for name, size in vars(plan.layout).items() if type(size) is int and size > 1]
+    rows = [("ranks", f"{world.size} × {world.device.type}", ", ".join(degrees))]
+    rows += [(key, _shown(value), reason) for key, value, reason in plan.choices]
+    rows.append(("memory", f"about {plan.memory / GIB:.1f} GiB", f"of tensors; a rank has {world.memory / GIB:.1f}"))
+    log.table(("Plan", "Choice", "Why"), rows)
+    if plan.memory > world.memory:
+        log.warn("The run may not fit. More ranks, parallel.tp, parallel.cp or a lower dataset.max_seq_len would help.")
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value)) if len(str(value)) < 120 else f"{len(value)} names"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+class Reporter:
+    def __init__(self, output: Output, steps: int) -> None:
+        self.output, self.steps = output, steps
+        self.pace: float | None = None  # seconds a step, smoothed
+        columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        self.bar = Progress(*columns, console=log.console, refresh_per_second=1, disable=not self._draws_bar())
+        self.task = self.bar.add_task("starting", total=steps)
+
+    @staticmethod
+    def _draws_bar() -> bool:
+        return log.is_speaker() and log.console.is_terminal and not log.console.is_dumb_terminal
+
+    def __enter__(self) -> "Reporter":
+        self.bar.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._draws_bar():
+            self.bar.stop()
+
+    def step(self, line: Mapping[str, Any]) -> None:
+        self.output.append_metrics(line)
+        self.pace = line["step_seconds"] if self.pace is None else 0.8 * self.pace + 0.2 * line["step_seconds"]
+        left = timedelta(seconds=round(self.pace * (self.steps - line["step"])))
+        text = (
+            f"loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s  "
+            f"{line['peak_memory_gib']:.1f} GiB  {left} left"
+        )
+        if self._draws_bar():
+            self.bar.update(self.task, completed=line["step"], description=text)
+        else:
+            log.info(f"step {line['step']}/{self.steps}  {text}")
+
+    def evaluation(self, step: int, means: Mapping[str, float]) -> None:
+        self.output.append_metrics({"step": step, **means})
+        log.info(f"step {step}  " + "  ".join(f"{name} {value:.4f}" for name, value in means.items()))

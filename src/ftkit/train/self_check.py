@@ -1,0 +1,96 @@
+"""Before the weights load, the planned path proves itself on a twin, against plain transformers and PEFT."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
+
+import numpy as np
+import peft
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from ftkit.adapters.lora import trainable_parameters
+from ftkit.adapters.peft_format import load_from_peft, peft_config, to_peft
+from ftkit.adapters.targets import Targets
+from ftkit.build import build
+from ftkit.checkpoint.base_weights import WeightsInMemory
+from ftkit.config.schema import LoraConfig
+from ftkit.data.example import IGNORED, Example
+from ftkit.models.description import ModelDescription
+from ftkit.models.twin import VOCABULARY, random_twin
+from ftkit.objectives.sft import NextTokenLoss
+from ftkit.parallel.mesh import Meshes
+from ftkit.plan.plan import Plan
+from ftkit.train.step import Stepper
+
+_LORA = LoraConfig(rank=4, alpha=8.0)
+_TOLERANCE = 2e-3  # float32 agrees to about 1e-5, TF32 to about 1e-3, and a wrong mask or scale to about 1e-1
+_SHAPES = ((0, 21), (11, 14), (0, 5))  # of the examples: tokens taken from the first, and tokens of their own
+
+
+def twin_mismatch(twin: ModelDescription, plan: Plan, meshes: Meshes, device: torch.device) -> str | None:
+    """How the twin's loss or gradients differ between the two, if they do. Every rank must call it."""
+    reference = random_twin(twin, device)
+    exotic = plan.fast and plan.attention not in ("eager", "sdpa")  # their kernels are checked alone
+    twin_plan = dataclasses.replace(
+        plan,
+        dtype=torch.float32,
+        attention="eager" if exotic else plan.attention,
+        targets=Targets(twin.candidates.language, twin.candidates.experts if plan.targets.experts else ()),
+        packing=dataclasses.replace(plan.packing, micro_batch_tokens=64, fixed_sizes=(), longest=32),
+        compile=False,
+        most_spans=None,
+    )
+    network = build(twin, WeightsInMemory(reference.state_dict()), _LORA, twin_plan, meshes, device, start=0).eval()
+    generator = torch.Generator().manual_seed(0)
+    parameters = dict(trainable_parameters(network))
+    values = {name: 0.05 * torch.randn(each.shape, generator=generator) for name, each in parameters.items()}
+    adapter = to_peft(network, values)
+    load_from_peft(network, adapter)
+
+    examples = dict(enumerate(_examples()))
+    result = Stepper(network, NextTokenLoss(), twin_plan, meshes).gradients(examples)
+    reached = {
+        name: cast(DTensor, each.grad).full_tensor() for name, each in parameters.items() if each.grad is not None
+    }
+    gradients = to_peft(network, {name: reached.get(name, 0 * value).cpu() for name, value in values.items()})
+    loss, expected = _plain_gradients(reference, peft_config(network.model, _LORA), adapter, examples, result.count)
+
+    if not abs(result.means["loss"] - loss) <= _TOLERANCE * loss:
+        return f"the loss is {result.means['loss']:.5f} and not {loss:.5f}"
+    floor = 0.01 * max(float(each.norm()) for each in expected.values())  # a tiny gradient is mostly rounding
+    for key, gradient in expected.items():
+        if not (error := float((gradients[key] - gradient).norm()) / max(floor, float(gradient.norm()))) <= _TOLERANCE:
+            return f"the gradient of {key.removeprefix('base_model.model.')} is off by {error:.1%}"
+    return None
+
+
+def _examples() -> Iterator[Example]:
+    random = np.random.default_rng(0)
+    first = np.empty(0, np.int64)
+    for shared, own in _SHAPES:
+        ids = np.concatenate([first[:shared], random.integers(1, VOCABULARY, own)])
+        first = first if len(first) else ids
+        yield Example(ids, np.where(np.arange(len(ids)) < 3, IGNORED, ids))
+
+
+def _plain_gradients(
+    model: Any, config: Any, adapter: dict[str, Tensor], examples: Mapping[int, Example], count: int
+) -> tuple[float, dict[str, Tensor]]:
+    device = model.device
+    config.task_type = None  # the twin is only called, never asked to generate
+    wrapped = peft.get_peft_model(model, config).eval()
+    parameters = {name.replace(".default", ""): each for name, each in wrapped.named_parameters() if each.requires_grad}
+    for key, parameter in parameters.items():
+        parameter.detach().copy_(adapter[key])
+    total = 0.0
+    for example in examples.values():
+        ids, labels = torch.tensor(example.input_ids, device=device), torch.tensor(example.labels, device=device)
+        logits = wrapped(input_ids=ids[None], use_cache=False).logits[0]
+        loss = torch.nn.functional.cross_entropy(logits[:-1], labels[1:], reduction="sum") / count
+        loss.backward()
+        total += loss.item()
+    return total, {
+        key: 0 * adapter[key] if parameters[key].grad is None else parameters[key].grad.cpu() for key in adapter
+    }

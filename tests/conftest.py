@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.cases import Cases
+from tests.support.ranks import Ranks
+
+settings.register_profile("ftkit", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("ftkit")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["FTKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    torch.set_num_threads(1)  # tiny models gain nothing from more, and ranks need the cores
+
+
+@pytest.fixture(scope="session")
+def ranks(_own_cache):
+    with Ranks() as pools:
+        yield pools
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory, ranks):
+    return Cases(tmp_path_factory.mktemp("cases"), ranks)
