@@ -40,3 +40,8 @@ def _with_any_length(compiled: Callable[..., Any], *args: Any, **kwargs: Any) ->
 def compiled_graphs() -> int:
     """Since the process started."""
     return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
+def last_recompile_cause() -> str:
+    failures = [failure for of_code in torch._dynamo.utils.guard_failures.values() for failure in of_code]
+    return str(failures[-1].reason).splitlines()[0] if failures else "code ran that the warm-up had not reached"

@@ -102,3 +102,16 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type in ("cuda", "xpu"):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations a second in a large matmul: the best of a few tries. No table of devices can go stale this way."""
+    side = 768 if device.type == "cpu" else 8192
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    matrix = matrix.to(matmul_dtype(matrix))
+    fastest = math.inf
+    for _ in range(6):
+        started = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        fastest = min(fastest, time.perf_counter() - started)
+    return 2 * side**3 / fastest

@@ -1,0 +1,48 @@
+"""Compiling everything before the first step, and speaking up if anything compiles later."""
+
+import numpy as np
+import torch
+
+from ftkit.data.example import Example
+from ftkit.data.packing import pack
+from ftkit.models.network import Outputs
+from ftkit.parallel import fsdp
+from ftkit.parallel.compilation import compiled_graphs, last_recompile_cause
+from ftkit.runtime import log
+from ftkit.train.step import Stepper
+
+
+class CompileWatch:
+    """Creating it warms the model up. Every rank must do so."""
+
+    def __init__(self, stepper: Stepper, evaluates: bool) -> None:
+        if stepper.plan.compile:
+            log.info("Compiling the blocks. Later runs find them in the cache.")
+            _warm_up(stepper, evaluates)
+        self.expected = compiled_graphs() if stepper.plan.compile else None
+
+    def check(self, step: int) -> None:
+        if self.expected is not None and compiled_graphs() > self.expected:
+            log.warn(f"Step {step} compiled again, which costs time but changes no result: {last_recompile_cause()}")
+            self.expected = None
+
+
+def _warm_up(stepper: Stepper, evaluates: bool) -> None:
+    network, plan = stepper.network, stepper.plan
+    # The compiler tunes a dynamic graph for the first length that it sees.
+    typical = max(8 * plan.packing.multiple, min(plan.packing.micro_batch_tokens, 8 * plan.longest))
+    for size in plan.packing.fixed_sizes or (typical,):
+        ids = np.zeros(min(plan.longest, size // 2), np.int64)
+        batch = pack({0: Example(ids, ids)}, plan.packing, at_least=size)
+        fsdp.begin_micro_batch(network, last=True, keep_gathered=plan.keep_gathered)
+        network(batch, _any_loss).backward()
+        if evaluates:
+            with torch.no_grad():
+                network.eval()(batch, _any_loss)
+            fsdp.reshard(network.train())
+    for parameter in stepper.parameters:
+        parameter.grad = None
+
+
+def _any_loss(outputs: Outputs, _: object) -> torch.Tensor:
+    return outputs.hidden.float().mean()
