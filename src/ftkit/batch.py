@@ -80,6 +80,7 @@ class Batch:
     labels: Tensor  # [labels], example by example
     label_counts: tuple[int, ...]  # of each example
     examples: tuple[int, ...]  # their indices in the data set
+    padding: int = 0  # tokens at the end that belong to no example
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # what an objective's `prepare` leaves for its `loss`
 
     def with_extras(self, **extras: Tensor) -> "Batch":

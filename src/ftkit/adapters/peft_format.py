@@ -83,7 +83,7 @@ def refuse_other_variants(peft: Mapping[str, Any], where: str) -> None:
 
 def to_peft(model: nn.Module, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """From the whole tensors, named as in `trainable_parameters`, to the contents of PEFT's file."""
-    stored = {}
+    stored: dict[str, Tensor] = {}
     for adapter in adapters_of(model):
         values = {name: whole[f"{adapter.name}.{name}"] for name, _ in adapter.named_parameters()}
         stored |= {PREFIX + key: tensor.contiguous() for key, tensor in adapter.to_peft(values).items()}

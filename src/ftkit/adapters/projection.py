@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from ftkit.adapters.lora import Lora
 from ftkit.adapters.lora_matmul import lora_matmul
@@ -22,8 +23,7 @@ class Rows(NamedTuple):
 
 
 def is_linear(module: nn.Module) -> bool:
-    """A subclass with a forward of its own, such as a router, is not."""
-    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+    return isinstance(module, nn.Linear | Conv1D)
 
 
 def linear_shape(module: Any) -> tuple[int, int]:

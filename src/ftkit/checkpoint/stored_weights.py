@@ -130,7 +130,7 @@ def _index(folder: Path) -> dict[str, _Stored]:
             f"{folder} has no model.safetensors. ftkit reads no pickled weights such as pytorch_model.bin: "
             "if you trust them, load the model in transformers and call save_pretrained."
         )
-    stored = {}
+    stored: dict[str, _Stored] = {}
     try:
         names = (
             [file.name] if file.is_file() else set(json.loads((file := listing).read_bytes())["weight_map"].values())

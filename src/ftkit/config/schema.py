@@ -86,6 +86,13 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class ProfilerConfig:
+    enabled: bool = key(False, "Write a trace of each rank to `profile/` in the run's folder")
+    skip_steps: int = key(2, "Steps before the trace starts", at_least=0)
+    steps: int = key(1, "Steps in the trace", at_least=1)
+
+
+@dataclass(frozen=True)
 class Config:
     recipe: str = key("lora_distributed", "A bundled recipe, or the path of a `.py` file")
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -96,6 +103,7 @@ class Config:
     lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    profiler: ProfilerConfig = field(default_factory=ProfilerConfig)
     output_dir: str | None = key(None, "Where the run is written; null is `runs/<model>-<recipe>-<time>`")
     seed: int = key(0, "Seeds the adapters, the order of the data and dropout", at_least=0, below=2**63)
     device: str = key("auto", "`auto`, `cpu`, or an accelerator type such as `cuda`")

@@ -36,7 +36,7 @@ def micro_batches(examples: Mapping[int, Example], packing: Packing, rank: int =
     return [pack({indices[place]: examples[indices[place]] for place in sorted(group)}, packing) for group in groups]
 
 
-def pack(examples: Mapping[int, Example], packing: Packing) -> Batch:
+def pack(examples: Mapping[int, Example], packing: Packing, at_least: int = 0) -> Batch:
     members = list(examples.values())
     sequences = [example.input_ids for example in members]
     places: list[np.ndarray] = [np.empty(0, np.int64)] * len(members)  # of each example's tokens in the batch
@@ -50,7 +50,7 @@ def pack(examples: Mapping[int, Example], packing: Packing) -> Batch:
         before.append(np.concatenate([[-1], previous[:-1]])[shared:])
         length += fresh
     # Padding is examples of its own, none longer than a real one: no table of positions is overrun.
-    padding = np.arange(packing.padded_length(length) - length)
+    padding = np.arange(packing.padded_length(max(length, at_least)) - length)
     padding_positions = padding % max(2, packing.longest)
     ids.append(np.zeros_like(padding))
     positions.append(padding_positions)
@@ -65,6 +65,7 @@ def pack(examples: Mapping[int, Example], packing: Packing) -> Batch:
         labels=_joined([example.labels[where + 1] for example, where in zip(members, labelled, strict=True)]),
         label_counts=tuple(map(len, labelled)),
         examples=tuple(examples),
+        padding=len(padding),
     )
 
 

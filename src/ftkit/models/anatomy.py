@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ftkit.adapters.projection import is_linear
+from ftkit.adapters.projection import Projection, is_linear
 from ftkit.adapters.targets import Candidates
 from ftkit.models.families import MIXER_INTERNALS, ROUTER_NAMES, Family, Style
 
@@ -68,7 +68,9 @@ def tower_paths(model: Any, decoder: str) -> list[str]:
 
 
 def is_attention(module: nn.Module) -> bool:
-    return "Attention" in type(module).__name__ and any(map(is_linear, module.children()))
+    return "Attention" in type(module).__name__ and any(
+        is_linear(child) or isinstance(child, Projection) for child in module.children()
+    )
 
 
 def fused_experts(model: nn.Module, family: Family) -> Iterator[tuple[str, Any]]:

@@ -38,6 +38,8 @@ class Sizes:
     adapter_widths: int  # likewise, of every matrix that may take an adapter
     matmul_parameters: int  # those that one token is multiplied by in the blocks
     vocabulary: int
+    window: int | None  # or chunk, of the local layers
+    local_layers: int
 
 
 @dataclass(frozen=True)
@@ -178,12 +180,15 @@ def _measure(model: Any, family: Family, found: Candidates) -> Sizes:
     shapes = [linear_shape(model.get_submodule(name)) for name in found.language]
     routed = [tuple(matrix.shape[1:]) for bank in banks for matrix in (bank.gate_up_proj, bank.down_proj)]
     experts = len(banks[0].down_proj) if banks else 0
+    layers = number("num_hidden_layers", default=1)
+    window = number("sliding_window", "attention_chunk_size", default=0) or None
+    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
     return Sizes(
         parameters=count(model),
         expert_parameters=count(*banks),
         largest_block=max((count(model.get_submodule(path)) for path in anatomy.block_paths(model)), default=0),
         embedding_parameters=count(model.get_input_embeddings(), model.get_output_embeddings()),
-        layers=number("num_hidden_layers", default=1),
+        layers=layers,
         hidden=hidden,
         heads=heads,
         kv_heads=number("num_key_value_heads", default=heads),
@@ -194,4 +199,6 @@ def _measure(model: Any, family: Family, found: Candidates) -> Sizes:
         adapter_widths=sum(rows + columns for rows, columns in shapes + routed * experts),
         matmul_parameters=sum(rows * columns for rows, columns in shapes + routed * per_token),
         vocabulary=number("vocab_size", default=0),
+        window=window,
+        local_layers=sum(kind != "full_attention" for kind in kinds) if window else 0,
     )

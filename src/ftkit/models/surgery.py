@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ftkit.adapters.lora import Lora, TokenRows
-from ftkit.adapters.projection import Projection, is_linear, linear_shape
+from ftkit.adapters.projection import Projection, linear_shape
 from ftkit.adapters.targets import Targets
 from ftkit.config.schema import LoraConfig
 from ftkit.models import anatomy
@@ -45,7 +45,7 @@ def _groups(model: nn.Module, paths: list[str], fuse: bool) -> Iterator[list[str
 
 def _alike(model: nn.Module, paths: list[str]) -> bool:
     layers = [model.get_submodule(path) for path in paths]
-    if not all(isinstance(layer, nn.Linear) and is_linear(layer) for layer in layers):
+    if not all(isinstance(layer, nn.Linear) for layer in layers):
         return False
     return len({(layer.in_features, layer.bias is None) for layer in layers}) == 1
 

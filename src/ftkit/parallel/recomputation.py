@@ -50,7 +50,7 @@ def _recomputed(forward: Callable[..., Any], mode: str, reentrant: bool, *args: 
     def run(*values: Any) -> Any:
         return forward(*values[:count], **kwargs, **dict(zip(named, values[count:], strict=True)))
 
-    options = {"context_fn": selective_contexts} if mode == "selective" else {}
+    options: dict[str, Any] = {"context_fn": selective_contexts} if mode == "selective" else {}
     device = next((value.device.type for value in inputs if isinstance(value, Tensor)), "cpu")
     offload = torch.autograd.graph.save_on_cpu(pin_memory=device != "cpu", device_type=device)
     with offload if mode == "offload" else contextlib.nullcontext():
@@ -73,7 +73,7 @@ def _embeddings(model: nn.Module) -> Iterator[nn.Module]:
         if isinstance(module, nn.Embedding) or (named_so and next(module.parameters(), None) is not None):
             yield module
         with contextlib.suppress(NotImplementedError, AttributeError):
-            if isinstance(declared := module.get_input_embeddings(), nn.Module):  # type: ignore[operator]
+            if isinstance(declared := module.get_input_embeddings(), nn.Module):
                 yield declared
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ftkit.adapters.targets import Targets
 from ftkit.data.packing import Packing
+from ftkit.plan.flops import Flops
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class Plan:
     optimizer: str = "loop"
     steps: int = 1
     warmup_steps: int = 0
+    flops: Flops = dataclasses.field(default_factory=Flops)
     memory: int = 0  # estimated bytes on each rank
     choices: tuple[Choice, ...] = ()
 

@@ -13,6 +13,7 @@ from ftkit.models.attention.backends import BACKENDS
 from ftkit.models.description import ModelDescription
 from ftkit.plan import kernels
 from ftkit.plan.fitting import fit
+from ftkit.plan.flops import needed_flops
 from ftkit.plan.layout import choose_layout
 from ftkit.plan.memory import MemoryModel
 from ftkit.plan.plan import Choices, Plan
@@ -54,9 +55,12 @@ def make_plan(
     steps, warmup = _choose_length(config, work, choices)
 
     tokens = steps * min(config.train.global_batch_size, work.examples) * work.mean_length * (1 - work.shared * sharing)
-    flops = 4 * model.sizes.matmul_parameters * tokens / world.size
-    mode = kernels.choose_compile(config, attention, plain_because, layout, world, flops, choices)
-    multiple, sizes, most_spans = layout.cp * layout.tp, (), None
+    adapted = len(set(targets.linears) & set(model.candidates.language)) / max(1, len(model.candidates.language))
+    flops = needed_flops(model.sizes, config.lora.rank, adapted)
+    work_of_a_rank = flops.per_token * tokens / world.size
+    mode = kernels.choose_compile(config, attention, plain_because, layout, world, work_of_a_rank, choices)
+    multiple, most_spans = layout.cp * layout.tp, None
+    sizes: tuple[int, ...] = ()
     if mode == "reduce-overhead" or (fast and BACKENDS[attention].needs_fixed_sizes):
         filled = min(fitted.micro_batch_tokens, config.train.global_batch_size * work.longest) if together else 0
         sizes = choices.settle("micro-batch sizes", kernels.fixed_sizes(max(filled, work.longest), multiple), "fixed")
@@ -79,6 +83,7 @@ def make_plan(
         optimizer=_choose_optimizer(config, world, choices),
         steps=steps,
         warmup_steps=warmup,
+        flops=flops,
         memory=fitted.memory,
         choices=tuple(choices),
     )

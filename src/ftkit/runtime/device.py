@@ -2,11 +2,13 @@
 
 import ctypes
 import importlib.util
+import math
 import os
 import platform
 import resource
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import psutil

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Table
@@ -31,7 +32,7 @@ def warn(message: str) -> None:
         console.print(Text.assemble(("warning: ", "yellow"), printable(message)), soft_wrap=True)
 
 
-def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
+def table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> None:
     if not is_speaker():
         return
     grid = Table(box=None, pad_edge=False)

@@ -19,10 +19,12 @@ from ftkit.parallel.verification import verify_gradients
 from ftkit.plan.plan import Plan
 from ftkit.plan.workload import training_order
 from ftkit.runtime import log
-from ftkit.runtime.device import GIB, keep_freed_memory
+from ftkit.runtime.device import GIB, keep_freed_memory, matmul_rate
 from ftkit.runtime.seeds import derive_seed
+from ftkit.train.compiling import CompileWatch
 from ftkit.train.evaluation import evaluate
 from ftkit.train.optimizer import build_optimizer, learning_rate
+from ftkit.train.profiling import profile_steps
 from ftkit.train.reporting import Reporter
 from ftkit.train.run import Run
 from ftkit.train.state import TrainState
@@ -35,9 +37,12 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
     state = TrainState(network, build_optimizer(stepper.parameters, config.optimizer, plan.optimizer))
     order = training_order(config, len(data.train))
     keep_freed_memory(run.world.device)
+    peak_rate = sum(run.world.gather(matmul_rate(run.world.device, plan.dtype)))
+    watch = CompileWatch(stepper, evaluates=bool(data.validation))
     run.output.begin(config, plan)
 
-    with Reporter(run.output, plan.steps) as reporter:
+    profiler = profile_steps(config.profiler, run.output.folder, run.world.rank, plan.steps - state.step)
+    with Reporter(run.output, plan.steps) as reporter, profiler as step_profiler:
         while state.step < plan.steps:
             started = time.perf_counter()
             examples = {index: data.train[index] for index in order.take(state.position)}
@@ -62,7 +67,9 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
             state.optimizer.zero_grad()
             state.step += 1
             state.position += len(examples)
-            reporter.step(_metrics(state.step, rate, result, list(examples.values()), time.perf_counter() - started))
+            seconds = time.perf_counter() - started
+            reporter.step(_metrics(state.step, rate, result, list(examples.values()), seconds, peak_rate))
+            step_profiler()
 
             due = state.step == plan.steps or (config.eval.every_steps and state.step % config.eval.every_steps == 0)
             if data.validation and due:
@@ -70,12 +77,15 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
                 if not math.isfinite(means["eval_loss"]):
                     raise UserError(f"The validation loss after step {state.step} is not finite. Lower optimizer.lr.")
                 reporter.evaluation(state.step, means)
+            watch.check(state.step)
 
     run.output.save_adapter(network.model, config, tokenizer)
     log.info(f"The adapter is in {run.output.folder / 'adapter'}")
 
 
-def _metrics(step: int, rate: float, result: StepResult, examples: list[Example], seconds: float) -> dict[str, float]:
+def _metrics(
+    step: int, rate: float, result: StepResult, examples: list[Example], seconds: float, peak_rate: float
+) -> dict[str, float]:
     tokens = sum(len(example.input_ids) for example in examples)
     return {
         "step": step,
@@ -87,6 +97,7 @@ def _metrics(step: int, rate: float, result: StepResult, examples: list[Example]
         "computed_tokens": result.computed_tokens,
         "step_seconds": seconds,
         "tokens_per_second": tokens / seconds,
+        "mfu": result.flops / seconds / peak_rate,
         "peak_memory_gib": result.peak_memory / GIB,
         "compiled_graphs": compiled_graphs(),
     }
@@ -96,5 +107,5 @@ def _not_finite(step: int, result: StepResult, examples: Mapping[int, Example], 
     what = "gradient" if math.isfinite(result.means["loss"]) else "loss"
     return UserError(
         f"The {what} of step {step} is not finite, so the run stopped before it could reach the weights. "
-        f"Lower optimizer.lr, or look at the step's rows: {', '.join(source.origin(index) for index in sorted(examples))}."
+        f"Lower optimizer.lr, or look at the step's rows: {', '.join(map(source.origin, sorted(examples)))}."
     )

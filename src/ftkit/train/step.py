@@ -27,6 +27,7 @@ class StepResult:
     count: int
     grad_norm: float
     computed_tokens: int
+    flops: float
     peak_memory: float
 
     @property
@@ -48,15 +49,16 @@ class Stepper:
         batches = self.micro_batches(examples)
         sums = self.backward(batches, max(1, count))
         sums["squared_norm"] = squared_norm_share(self.parameters, self.network.device)
-        tokens = sum(len(batch.input_ids) for batch in batches) if self.network.leads else 0
-        ranks = self.collect(sums, tokens=tokens, memory=peak_memory(self.network.device))
-        norm, memory, tokens = (
-            math.sqrt(sum(ranks.pop("squared_norm"))),
-            max(ranks.pop("memory")),
-            sum(ranks.pop("tokens")),
-        )
+        own = batches if self.network.leads else []
+        tokens, flops = sum(len(batch.input_ids) for batch in own), sum(map(self.plan.flops.of, own))
+        ranks = self.collect(sums, tokens=tokens, flops=flops, memory=peak_memory(self.network.device))
         return StepResult(
-            {name: sum(shares) / max(1, count) for name, shares in ranks.items()}, count, norm, int(tokens), memory
+            count=count,
+            grad_norm=math.sqrt(sum(ranks.pop("squared_norm"))),
+            computed_tokens=int(math.fsum(ranks.pop("tokens"))),
+            flops=sum(ranks.pop("flops")),
+            peak_memory=max(ranks.pop("memory")),
+            means={name: sum(shares) / max(1, count) for name, shares in ranks.items()},
         )
 
     def backward(self, batches: list[Batch], count: int) -> dict[str, Tensor]:

@@ -58,7 +58,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, view: View, scores: Scores
     # Uncompiled, it would build every score. That serves only to check the mask on a CPU.
     kernel = flex_attention if torch.compiler.is_compiling() or query.is_cpu else _compiled()
     output, extra = kernel(
-        *(each.transpose(0, 1)[None] for each in (query, key, value)),
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
         score_mod=None if cap is None else capped,
         block_mask=view.mask,
         scale=scores.scale,

@@ -51,7 +51,9 @@ def _attend_span(query: Tensor, key: Tensor, value: Tensor, view: View, scores: 
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scores: Scores) -> Tensor:
     output = scaled_dot_product_attention(
-        *(each.transpose(0, 1)[None] for each in (query, key, value)),
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
         attn_mask=mask,
         dropout_p=scores.dropout,
         is_causal=mask is None,
