@@ -38,6 +38,8 @@ def main(argv: list[str]) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _print_histogram(console, data.train.lengths)
     _print_examples(console, data, tokenizer, arguments.examples)
+    if not arguments.pairs and any(store.manifest.has_pairs for _, store in data.summary.sets):
+        console.print("\n--pairs shows the rejected answers too.")
 
 
 def _print_json(data: Data) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ftkit.data import remarks
-from ftkit.data.chat.messages import Chat, text_of
+from ftkit.data.chat.messages import Chat, could_be_message, text_of
 from ftkit.data.chat.spans import SpanFinder
 from ftkit.data.chat.template import Template
 from ftkit.data.detect import Layout
@@ -136,11 +136,13 @@ class Encoder:
             noted.add(remarks.SPECIAL_TEXT)
         if any(len(messages[index]) == 2 and not text_of(messages[index]).strip() for index in trained):
             noted.add(remarks.EMPTY_ANSWER)
+        if any(message["role"] == "user" and not text_of(message).strip() for message in messages):
+            noted.add(remarks.EMPTY_QUESTION)
         apart = source.split_turns and trained and not self.pairs
         examples = []
         for turns, answers in ((messages[: i + 1], [i]) for i in trained) if apart else [(messages, trained)]:
             rendered = self._finder(chat.switches).render(turns, chat.tools)
-            noted |= rendered.remarks - ({remarks.EARLIER_REASONING} if len(answers) < 2 and apart else set())
+            noted |= rendered.remarks - ({remarks.EARLIER_REASONING} if apart else set())
             spans = [(0, len(rendered.text) + 1)] if source.train_on == "all" else [rendered.spans[i] for i in answers]
             ids, supervised = self._text.encode(rendered.text, spans)
             if not len(ids):
@@ -176,7 +178,7 @@ def columns_of(row: Row) -> dict[str, Any]:
     if isinstance(row.value, BadRow):
         raise row.value
     value = parse_json(row.value) if isinstance(row.value, str) else row.value
-    if isinstance(value, list) and value and isinstance(value[0], dict) and {"role", "from"} & set(value[0]):
+    if isinstance(value, list) and value and could_be_message(value[0]):
         return {"messages": value}
     if not isinstance(value, dict):
         raise BadRow(f"a row must be an object with named columns, and this is {excerpt(value)}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ftkit.data.chat.messages import Chat, Message, make_chat, read_messages
+from ftkit.data.chat.messages import Chat, Message, could_be_message, make_chat, read_messages
 from ftkit.data.detect import Layout
 from ftkit.data.example import IGNORED, Example
 from ftkit.data.rows import BadRow, excerpt
@@ -57,10 +57,9 @@ class RowReader:
         value, column = parts.get(part), self._layout.columns.get(part, part)
         if isinstance(value, str) and _SERIALISED_CHAT.match(value):
             value = as_structure(value, column)
-        if isinstance(value, dict):
-            value = value.get("messages", [value])
-        if isinstance(value, list):
-            turns = read_messages(value, column)
+        listed = value.get("messages", [value]) if isinstance(value, dict) else value
+        if isinstance(listed, list) and all(map(could_be_message, listed[:1])):
+            turns = read_messages(listed, column)
         else:
             text = as_text(value, column)
             turns = [{"role": role, "content": text}] if text.strip() else []

@@ -121,4 +121,6 @@ def _not_found(path: Path, source: Source) -> str:
         return f"{subject} matches no file."
     beside = [file for file in glob.glob(os.path.join(glob.escape(str(path.parent)), "*")) if kind_by_name(file)]
     advice = nearest(str(path), beside) if beside else ""
-    return f"{subject} does not exist. {advice if advice.startswith('Did') else f'The current folder is {Path.cwd()}.'}"
+    if not advice.startswith("Did"):
+        advice = f"The current folder is {Path.cwd()}, and a hub id has the form OWNER/NAME."
+    return f"{subject} does not exist. {advice}"

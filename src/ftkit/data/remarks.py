@@ -2,13 +2,13 @@
 
 SKIPPED = "skipped as bad"
 BLANK = "skipped as blank text"
-REPEATED_HEADER = "skipped as a repeat of the header"
 TRUNCATED = "truncated to dataset.max_seq_len, so the end is not trained. Raise it, or set dataset.on_overflow=drop"
 DROPPED = "dropped as longer than dataset.max_seq_len"
 ANSWER_CUT_OFF = "cut off by dataset.max_seq_len before any supervised token"
 WINDOWED = "split into windows of dataset.max_seq_len"
 NO_ANSWER = "with no token to supervise"
 EMPTY_ANSWER = "with an empty answer, which teaches the model to say nothing"
+EMPTY_QUESTION = "with an empty user message"
 SPECIAL_TEXT = (
     "with the text of a special token in a prompt. The model sees the special token; the supervised spans do not move"
 )

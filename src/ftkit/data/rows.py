@@ -1,6 +1,7 @@
 """A row as it comes out of a file, what can be wrong with it, and the tally of what the user must be told."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ MAX_MESSAGES = 4096
 
 TOO_LARGE = f"the row is longer than {MAX_ROW_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it."
+FENCE = "it is a Markdown code fence, left from copying. Remove it"
 
 
 class BadRow(Exception):
@@ -33,7 +35,8 @@ def place(file: str, line: int, item: int) -> str:
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     """A column, key or role without the letter case, stray spaces and separators that people vary."""
-    return re.sub(r"[\s_-]+", "_", name.replace("\ufeff", "").replace("\u200b", "").strip()).lower()
+    visible = re.sub("[\ufeff\u200b]", "", unicodedata.normalize("NFKC", name))
+    return re.sub(r"[\s_-]+", "_", visible.strip()).lower()
 
 
 def excerpt(value: Any) -> str:

@@ -53,7 +53,7 @@ def validation_source(dataset: DatasetConfig, default_length: int) -> Source | N
 
 
 def _base(dataset: DatasetConfig, default_length: int) -> Source:
-    return Source(**_settings(dataset) | {"max_seq_len": dataset.max_seq_len or default_length})
+    return dataclasses.replace(Source(**_settings(dataset)), max_seq_len=dataset.max_seq_len or default_length)
 
 
 def _in_mix(base: Source, entry: MixEntry, key: str) -> Source:

@@ -43,7 +43,8 @@ def _report_set(source: Source, store: Store, data: Data, number: int) -> None:
     split = f" {source.split}" if source.split else ""
     files = f" in {len(manifest.files):,} files" if len(set(manifest.files)) > 1 else ""
     layouts = " and ".join(manifest.layouts)
-    log.info(f"Data: {source.path}{split}: {_counted(manifest.rows, 'row')}{files} of {layouts}{share}")
+    title = "Data" if number < len(data.train.picks) else "Validation data"
+    log.info(f"{title}: {source.path}{split}: {_counted(manifest.rows, 'row')}{files} of {layouts}{share}")
     if manifest.has_pairs and data.train_rejected is None:
         log.info("  These are preference pairs. Supervised training takes the chosen answers, and not the rejected.")
     for note in manifest.notes:

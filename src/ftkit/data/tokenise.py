@@ -48,7 +48,7 @@ def _naming(file: DataFile) -> Iterator[None]:
         raise UserError(f"Cannot read {file.name}: {error.strerror or error}.") from error
 
 
-def _states(files: list[DataFile]) -> list[tuple[int, ...]]:
+def _states(files: list[DataFile]) -> list[tuple[int, int, int, int]]:
     states = []
     for file in files:
         with _naming(file):

@@ -13,6 +13,7 @@ TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,40}\]"
 # Only digits, so that changes of case and escaping leave them alone.
 _STEM = "90417736258"
 _MARKER = re.compile(rf"{_STEM}(\d{{5}})([01])")
+_EMPTY = re.compile(r"\s*(?:<think>\s*)?(?:</think>\s*)?")
 # Templates trim a text and test its ends for tags and commands such as /nothink, so markers stay inside those.
 _LEAD = re.compile(rf"(?:\s|{TAG})*")
 _TRAIL_REVERSED = re.compile(r"(?:\s|>[^<>\s]{1,60}<|\][A-Z_]{1,40}/?\[|kniht(?:_?on)?/)*")
@@ -29,6 +30,8 @@ def edges(text: str) -> tuple[str, str]:
     """What stands before a text's first marker and after its second."""
     lead = _LEAD.match(text)
     before = lead[0] if lead else ""
+    if before == text:
+        before = text.rstrip()
     trail = _TRAIL_REVERSED.match(text[len(before) :][::-1])
     return before, trail[0][::-1] if trail else ""
 
@@ -39,7 +42,7 @@ def mark(messages: list[Message]) -> list[Message]:
 
 def _marked(message: Message, index: int) -> Message:
     # Templates write other things for an empty answer or system message, so a marker would change the rendering.
-    if message["role"] not in ("user", "tool") and edges(text := text_of(message))[0] == text:
+    if message["role"] not in ("user", "tool") and _EMPTY.fullmatch(text_of(message)):
         return message
     parts = [message["content"]] if isinstance(message["content"], str) else list(message["content"])
     end = len(parts[-1]) - len(edges(parts[-1])[1])

@@ -37,6 +37,10 @@ def text_of(message: Message) -> str:
     return message["content"] if isinstance(message["content"], str) else "".join(message["content"])
 
 
+def could_be_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(plain_name(str(key)) in _ROLE_KEYS for key in value)
+
+
 def read_messages(value: Any, column: str) -> list[Message]:
     """A message with the weight 0 keeps it, for `make_chat`."""
     items = as_list(value, column)
@@ -89,7 +93,7 @@ def _message(item: Any, subject: str, earlier: list[Message]) -> Message:
     if content is None and not calls and not reasoning:
         raise BadRow(f"{subject} has no content.")
     texts, thoughts = _content(content, role, subject)
-    message = {"role": role, "content": texts}
+    message: Message = {"role": role, "content": texts}
     message |= {key: value for key, value in fields.items() if key not in _CONSUMED and value is not None}
     if reasoning or thoughts:
         message["reasoning_content"] = reasoning or thoughts
@@ -118,7 +122,8 @@ def _content(value: Any, role: str, subject: str) -> tuple[str | list[str], str]
         return json.dumps(value, ensure_ascii=False, default=str), ""
     if not isinstance(value, list):
         return as_text(value, f"the content of {subject}"), ""
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in value:
         fields = {"text": part} if isinstance(part, str) else with_plain_names(as_object(part, f"a part of {subject}"))
         kind = fields.get("type", "text")

@@ -88,10 +88,12 @@ class Template:
     def _spelled(self, message: Message) -> Message:
         """The message as it is where the template can take it so, else in the spelling that it can take."""
         content = message["content"]
-        if isinstance(content, str) and not self._takes_text:
-            message = message | {"content": _as_parts([content])}
+        if isinstance(content, list) and self._takes_parts:
+            message = message | {"content": _as_parts(content)}
+        elif not self._takes_text:
+            message = message | {"content": _as_parts(["".join(content)] if isinstance(content, list) else [content])}
         elif isinstance(content, list):
-            message = message | {"content": _as_parts(content) if self._takes_parts else "".join(content)}
+            message = message | {"content": "".join(content)}
         if message["role"] == "developer" and not self._knows_developer:
             message = message | {"role": "system"}
         if "tool_calls" in message:
@@ -114,8 +116,11 @@ class Template:
 
     @cached_property
     def _takes_text(self) -> bool:
-        text = self._try("1357", {"role": "assistant", "content": "2468"})
-        return ("1357" in text and "2468" in text) or not self._takes_parts
+        """Templates of vision models want even a single text as a list of parts."""
+        as_text = self._try("1357", {"role": "assistant", "content": "2468"})
+        if "1357" in as_text and "2468" in as_text:
+            return True
+        return "2468" not in self._try(_as_parts(["1357"]), {"role": "assistant", "content": _as_parts(["2468"])})
 
     @cached_property
     def _takes_parts(self) -> bool:

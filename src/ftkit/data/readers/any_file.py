@@ -10,7 +10,7 @@ from ftkit.data.readers.delimited import read_delimited
 from ftkit.data.readers.json_rows import read_json
 from ftkit.data.readers.kinds import kind_by_name
 from ftkit.data.readers.opened import OpenedFile
-from ftkit.data.rows import BadRow, Row, plain_name
+from ftkit.data.rows import Row, plain_name
 from ftkit.errors import UserError
 
 TEXT_PIECE = 1_000_000
@@ -72,5 +72,5 @@ def _read_text(file: OpenedFile) -> Iterator[Row]:
     """A file is one document. A huge one becomes several, cut at line ends, to bound the memory."""
     stream, line = file.text(), 1
     while piece := stream.read(TEXT_PIECE) + stream.readline(TEXT_PIECE):
-        yield Row(line, 0, BadRow("the text holds a NUL character.") if "\0" in piece else {"text": piece})
+        yield Row(line, 0, {"text": piece.rstrip()})
         line += piece.count("\n")

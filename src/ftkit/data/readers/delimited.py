@@ -28,17 +28,18 @@ def read_delimited(file: OpenedFile, known: Collection[str]) -> Iterator[Row]:
     header = dict(heads[separator]).get(header_line)
     style: dict[str, Any] = {"delimiter": separator}
     if isinstance(header, list) and len(header) > 1 and all(name.startswith(" ") for name in header[1:]):
-        style["skipinitialspace"] = _always_spaced(heads[separator], header_line)
+        style["skipinitialspace"] = _mostly_spaced(heads[separator], header_line)
     if separator == "\t" and _is_unquoted(file, style):
         file.note("its double quotes do not enclose cells, so they are read as text")
         style["quoting"] = csv.QUOTE_NONE
     return rows_under(header_line, _records(file, **style), file, known)
 
 
-def _always_spaced(records: list[Record], header_line: int) -> bool:
+def _mostly_spaced(records: list[Record], header_line: int) -> bool:
     """Whether the space after a separator is the writer's habit, rather than the start of a text."""
     rows = [cells for line, cells in records if line > header_line and isinstance(cells, list)]
-    return all(cells[1].startswith(" ") for cells in rows if len(cells) > 1 and cells[1])
+    spaced = [cells[1].startswith(" ") for cells in rows if len(cells) > 1 and cells[1]]
+    return 2 * sum(spaced) > len(spaced)
 
 
 def _is_unquoted(file: OpenedFile, style: dict[str, Any]) -> bool:

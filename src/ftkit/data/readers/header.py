@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from ftkit.data import remarks
 from ftkit.data.readers.opened import OpenedFile
-from ftkit.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, excerpt, plain_name
+from ftkit.data.rows import FENCE, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, excerpt, plain_name
 from ftkit.errors import UserError
 
 SEARCHED_ROWS = 30
@@ -42,12 +41,14 @@ def rows_under(header_line: int, records: Iterable[Record], file: OpenedFile, kn
             if twice := next((name for name in names if name in known and names.count(name) > 1), None):
                 raise UserError(f"{file.name}:{line}: two columns are named {twice}. Rename one.")
         elif [cell.lstrip("\ufeff") for cell in cells] == header:
-            file.note(f"line {line} is {remarks.REPEATED_HEADER}")
+            file.note(f"line {line} repeats the header, and is not read")
         else:
             yield Row(line, 0, _named_cells(header, cells))
 
 
 def _named_cells(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
+    if len(header) > 1 and cells == ["```"]:
+        return BadRow(f"this is no row: {FENCE}.")
     named = len(header) - next(index for index, name in enumerate(reversed(header)) if name.strip())
     if extra := _filled(cells[named:]):
         return BadRow(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import IO, Any
 
 from ftkit.data.readers.opened import OpenedFile
-from ftkit.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, plain_name
+from ftkit.data.rows import FENCE, MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, plain_name
 from ftkit.errors import UserError
 
 _BLOCK = 1 << 18
@@ -37,7 +37,7 @@ def parse_json(text: str, subject: str = "the line") -> Any:
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except json.JSONDecodeError as error:
-        raise BadRow(f"{subject} is not valid JSON: {_cause(error)}, at character {error.pos + 1}.") from None
+        raise BadRow(f"{subject} is not valid JSON at character {error.pos + 1}: {_cause(error)}.") from None
     except ValueError as error:
         raise BadRow(f"{subject} is not valid JSON: {error}.") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
@@ -57,8 +57,10 @@ def check_nesting(value: Any) -> None:
 
 def _cause(error: json.JSONDecodeError) -> str:
     found = error.doc[error.pos : error.pos + 1]
-    if found in ("'", "“", "”", "‘"):
+    if found in ("'", "“", "”"):
         return f"it has {found} where JSON needs a straight double quote"
+    if error.doc.startswith("```", error.pos):
+        return FENCE
     if found in ("/", "#"):
         return "JSON has no comments"
     if found in ("}", "]") and error.doc[: error.pos].rstrip().endswith(","):
@@ -68,14 +70,19 @@ def _cause(error: json.JSONDecodeError) -> str:
 
 def read_json(file: OpenedFile, known: Collection[str]) -> Iterator[Row]:
     head = file.text().read(_BLOCK).lstrip("\ufeff \t\n")
+    return _lines(file) if _is_one_row_a_line(head) else _Document(file, known).rows()
+
+
+def _is_one_row_a_line(head: str) -> bool:
     first, _, rest = head.partition("\n")
     second = rest.lstrip().partition("\n")[0]
-    # A broken first line must not hide that the others are rows.
-    if (first.rstrip().endswith(("}", "]")) and second) or (second.startswith("{") and first.rstrip()[-1] not in "[,"):
-        line_by_line = not (first.startswith("[") and second[0] in ",]")
-    else:
-        line_by_line = not head.startswith("[") and not _WRAPPER.match(head) and not second.startswith('"')
-    return _lines(file) if line_by_line else _Document(file, known).rows()
+    if not second:
+        return not head.startswith("[") and not _WRAPPER.match(head)
+    if head.startswith("["):  # an array, unless each line is a whole list of messages
+        return first.rstrip().endswith("]") and second.startswith("[")
+    # The first line alone cannot decide, since it may be a broken row.
+    whole_row_follows = second.startswith("{") and not first.rstrip().endswith("[")
+    return whole_row_follows or first.rstrip().endswith("}") or not head.startswith("{")
 
 
 def _lines(file: OpenedFile) -> Iterator[Row]:

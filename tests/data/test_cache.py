@@ -1,0 +1,153 @@
+"""The cache is used when it is right and only then, by any number of processes."""
+
+import multiprocessing
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ftkit.data import tokenise, workers
+from ftkit.data.encode import Encoder
+from ftkit.data.store import StoreWriter
+from ftkit.errors import UserError
+from tests.data.tiny import CHATML, byte_tokenizer, chat, turn
+
+ROWS = [chat("q", str(number)) for number in range(40)]
+FORK = multiprocessing.get_context("fork")
+
+
+@pytest.fixture
+def encoded_by(pipeline, monkeypatch):
+    """The id of the process that encoded each task so far."""
+    log, encode = pipeline.folder / "tasks", Encoder.encode
+    log.touch()
+
+    def logged(self, task):
+        with log.open("a") as file:
+            file.write(f"{os.getpid()}\n")
+        return encode(self, task)
+
+    monkeypatch.setattr(Encoder, "encode", logged)
+    return lambda: [int(line) for line in log.read_text().split()]
+
+
+@pytest.fixture
+def pooled(monkeypatch):
+    monkeypatch.setattr(tokenise, "TASK_ROWS", 2)
+    monkeypatch.setattr(workers, "_worker_count", lambda: 2)
+
+
+def test_second_start_encodes_nothing_and_says_the_same(pipeline, encoded_by, told):
+    first, second = (pipeline.prepare([*ROWS, {"messages": 1}], on_error="skip", seed=seed) for seed in (0, 1))
+    assert encoded_by() == [os.getpid()]
+    assert (first.train.fingerprint, told(first)) == (second.train.fingerprint, told(second))
+
+
+def test_edit_that_keeps_size_and_time_is_seen(pipeline):
+    path = pipeline.write([chat("q", "a")])
+    pipeline.prepare(path=path)
+    before = os.stat(path)
+    pipeline.write([chat("q", "b")])
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert pipeline.shown(path=path) == [turn("q", "b")]
+
+
+def test_fingerprint_follows_the_tokens_and_nothing_else(pipeline):
+    rows = [chat("q", "abc", "r", "b"), chat("q", "a")]
+    first = pipeline.prepare(rows).train.fingerprint
+    assert pipeline.prepare(rows, "moved.jsonl", max_seq_len=999).train.fingerprint == first
+    changes = [
+        {"train_on": "last"},
+        {"max_seq_len": 30},
+        {"system_prompt": "s"},
+        {"split_turns": True},
+        {"split": "[:1]"},
+    ]
+    others = [pipeline.prepare(rows, **keys).train.fingerprint for keys in changes]
+    others.append(pipeline.prepare(rows[::-1]).train.fingerprint)
+    pipeline.tokenizer.add_tokens(["abc"])
+    others.append(pipeline.prepare(rows, added_tokens=["abc"]).train.fingerprint)
+    pipeline.tokenizer = byte_tokenizer("." + CHATML)
+    others.append(pipeline.prepare(rows).train.fingerprint)
+    assert len({first, *others}) == 9
+
+
+def test_file_that_changes_while_it_is_read_is_not_cached(pipeline, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenise.TokenisingProgress, "update", lambda *_: pipeline.write(ROWS[:1]))
+        with pytest.raises(UserError, match="changed while it was read"):
+            pipeline.prepare(ROWS)
+    assert not list((pipeline.folder / "cache").rglob("manifest.json"))
+
+
+def test_damaged_cache_is_built_again(pipeline):
+    expected = pipeline.shown(ROWS)
+    next((pipeline.folder / "cache").rglob("ids")).write_bytes(b"")
+    assert pipeline.shown(ROWS) == expected
+
+
+def test_cache_folder_that_cannot_be_written(pipeline, monkeypatch):
+    monkeypatch.setenv("FTKIT_CACHE", pipeline.write("", "a-file"))
+    with pytest.raises(UserError, match="FTKIT_CACHE chooses another"):
+        pipeline.prepare(ROWS)
+
+
+def test_workers_keep_the_order_and_name_the_first_bad_row(pipeline, pooled, encoded_by):
+    assert pipeline.shown(ROWS) == [turn("q", number) for number in range(40)]
+    assert set(encoded_by()) - {os.getpid()}
+    with pytest.raises(UserError, match=r"data.jsonl:41: "):
+        pipeline.prepare([*ROWS, {"messages": 1}, *ROWS[:4], {"messages": 2}])
+
+
+@pytest.mark.parametrize("last_row", [ROWS[0], {"messages": 1}], ids=["good", "bad"])
+def test_ranks_share_one_result_or_one_error(pipeline, encoded_by, last_row):
+    path, outcomes, start = pipeline.write([*ROWS, last_row]), FORK.SimpleQueue(), FORK.Barrier(3)
+
+    def rank():
+        start.wait()
+        try:
+            outcomes.put(pipeline.prepare(path=path).train.fingerprint)
+        except Exception as error:
+            outcomes.put(f"{type(error).__name__}: {error}")
+
+    ranks = [FORK.Process(target=rank) for _ in range(3)]
+    for process in ranks:
+        process.start()
+    (outcome,) = {outcomes.get() for _ in ranks}
+    for process in ranks:
+        process.join()
+    if last_row == ROWS[0]:
+        assert (outcome, len(encoded_by())) == (pipeline.prepare(path=path).train.fingerprint, 1)
+    else:
+        assert outcome.startswith(f"UserError: {path}:41: ")
+
+
+def test_killed_builder_leaves_no_lock_no_workers_and_no_stale_cache(pipeline, pooled, encoded_by):
+    path = pipeline.write(ROWS)
+
+    def die_halfway():
+        write, blocks = StoreWriter.write, iter(range(99))
+        StoreWriter.write = lambda *args: write(*args) if next(blocks) < 5 else os.kill(os.getpid(), signal.SIGKILL)
+        pipeline.prepare(path=path)
+
+    builder = FORK.Process(target=die_halfway)
+    builder.start()
+    builder.join()
+    orphans = set(encoded_by()) - {builder.pid}
+    assert builder.exitcode == -signal.SIGKILL and orphans
+    assert list(Path(pipeline.folder, "cache").rglob("*.partial"))
+    assert len(pipeline.prepare(path=path).train) == 40
+    deadline = time.monotonic() + 20
+    while any(map(is_running, orphans)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
