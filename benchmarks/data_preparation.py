@@ -9,6 +9,8 @@ loading the tokenizer are outside it on both sides.
 import argparse
 import json
 import os
+import random
+import re
 import sys
 import tempfile
 import time
@@ -75,11 +77,16 @@ def best_peer_processes(arguments: argparse.Namespace, size: int) -> int:
 
 
 def write_chats(source: Path, size: int, folder: Path) -> Path:
-    """The source's chats over and over, each numbered in every message, so that no two texts are equal."""
+    """The source's chats over and over, numbered and with all their numbers redrawn, so that new words keep coming."""
     rows = [json.loads(line) for line in source.read_text(encoding="utf-8").splitlines() if line.strip()]
+    draw = random.Random(0)
+
+    def varied(text: str) -> str:
+        return re.sub(r"[0-9]+", lambda found: str(draw.randrange(10 ** len(found[0]))).zfill(len(found[0])), text)
+
     with (folder / "chats.jsonl").open("w", encoding="utf-8") as file:
         for number, row in zip(range(size), cycle(rows)):
-            messages = [message | {"content": f"No. {number}: {message['content']}"} for message in row["messages"]]
+            messages = [turn | {"content": f"No. {number}: {varied(turn['content'])}"} for turn in row["messages"]]
             file.write(json.dumps({"messages": messages}) + "\n")
     return folder / "chats.jsonl"
 

@@ -102,6 +102,12 @@ def test_workers_keep_the_order_and_name_the_first_bad_row(pipeline, pooled, enc
         pipeline.prepare([*ROWS, {"messages": 1}, *ROWS[:4], {"messages": 2}])
 
 
+@pytest.mark.full
+def test_spawned_workers_as_on_macos(pipeline, pooled, monkeypatch):
+    monkeypatch.setattr(workers, "_START_METHOD", "spawn")
+    assert pipeline.shown(ROWS) == [turn("q", number) for number in range(40)]
+
+
 @pytest.mark.parametrize("last_row", [ROWS[0], {"messages": 1}], ids=["good", "bad"])
 def test_ranks_share_one_result_or_one_error(pipeline, encoded_by, last_row):
     path, outcomes, start = pipeline.write([*ROWS, last_row]), FORK.SimpleQueue(), FORK.Barrier(3)

@@ -167,6 +167,11 @@ def test_unclear_columns_are_listed_with_the_override(pipeline, row, keys, messa
         pipeline.prepare([row], **keys)
 
 
+def test_optional_columns_that_only_late_rows_have_are_read(pipeline):
+    row = {"instruction": "q", "output": "a"}
+    assert pipeline.shown([row] * 70 + [row | {"input": "i", "System": "s"}])[-1] == SYSTEM + turn("q\n\ni", "a")
+
+
 def test_named_columns(pipeline, told):
     data = pipeline.prepare(
         [{"Text": "q", "category": "a", "context": "x"}], columns={"prompt": "text", "completion": "category"}

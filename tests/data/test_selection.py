@@ -84,6 +84,7 @@ def test_hub_id_downloads_one_split_and_works_offline_afterwards(pipeline, monke
     ("keys", "message"),
     [
         ({"path": "dta.jsonl"}, r"dataset.path=dta.jsonl does not exist. Did you mean (./)?data.jsonl"),
+        ({"path": ""}, "dataset.path is empty"),
         ({"path": "none/*.csv"}, "matches no file"),
         ({"val_path": "none/val.jsonl"}, "dataset.val_path=none/val.jsonl does not exist"),
         ({"split": "test"}, "has no split test"),

@@ -46,6 +46,7 @@ class Layout:
     format: str
     columns: dict[str, str]  # from a part, such as `prompt`, to its column's plain name
     description: str
+    latecomers: dict[str, str]  # from a name to an optional part that the first rows lack, and later ones may have
 
     @property
     def family(self) -> str:
@@ -92,7 +93,10 @@ def detect(found: list[str], source: Source, file: str) -> Layout:
         spelled[column] if column == part else f"{spelled[column]} as {part}" for part, column in columns.items()
     )
     left = [spelled[column] for column in spelled if column not in columns.values()]
-    return Layout(name, columns, f"{name} (reads {read}{'; ignores ' + ', '.join(left[:12]) if left else ''})")
+    description = f"{name} (reads {read}{'; ignores ' + ', '.join(left[:12]) if left else ''})"
+    absent = [part for part in optional if part not in columns and part != "messages"]
+    later = {name: part for part in absent for name in _SPELLINGS[part] if name not in spelled}
+    return Layout(name, columns, description, later)
 
 
 def _family(

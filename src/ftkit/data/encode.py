@@ -49,6 +49,10 @@ class Encoder:
     pairs: bool
     _finders: dict[str, SpanFinder] = field(default_factory=dict)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is spawned rather than forked fills its own caches."""
+        return {name: value for name, value in vars(self).items() if name != "_text"}
+
     def encode(self, task: Task) -> Encoded:
         self._check_layout(task)
         has_template = self.tokenizer is not None and bool(self.tokenizer.chat_template)

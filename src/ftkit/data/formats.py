@@ -34,6 +34,7 @@ class RowReader:
     def read(self, row: dict[str, Any]) -> list[Sample]:
         """One sample, or a pair's chosen and rejected ones."""
         parts = {part: row.get(column) for part, column in self._layout.columns.items()}
+        parts |= {part: row[name] for name, part in self._layout.latecomers.items() if name in row}
         match self._layout.family:
             case "tokens":
                 return [_tokens(parts)]
@@ -71,7 +72,7 @@ class RowReader:
         if isinstance(parts.get("prompt"), dict) and "tools" in parts["prompt"]:
             parts["tools"] = parts["prompt"]["tools"]
         turns = self._turns(parts, "messages" if "messages" in parts else "prompt", "user")
-        if (extra := as_text(parts.get("input"), self._layout.columns.get("input", ""))).strip():
+        if (extra := as_text(parts.get("input"), self._layout.columns.get("input", "input"))).strip():
             asked = turns.pop()["content"] if turns and turns[-1]["role"] == "user" else ""
             turns.append({"role": "user", "content": f"{''.join(asked)}\n\n{extra}" if asked else extra})
         return _history(parts.get("history")) + turns

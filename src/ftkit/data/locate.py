@@ -38,6 +38,8 @@ class Located:
 
 
 def locate(source: Source) -> Located:
+    if not source.path.strip():  # an unset shell variable; as a path it would be the current folder
+        raise UserError(f"{source.path_key} is empty. Name a file, a folder, a glob or a hub id.")
     slices = parse_split(source.split, source.split_key)
     path = Path(__file__).with_name("sample.jsonl") if source.path == SAMPLE else Path(source.path).expanduser()
     on_hub = not os.path.exists(path) and hub_layout.could_be_hub_id(source.path)

@@ -151,8 +151,8 @@ class _Reading:
                 names |= dict.fromkeys(columns_of(row))
             except BadRow as fault:
                 faults.append(f"{place(file.name, row.line, row.item)}: {fault}")
-        if faults and (not names or self._source.on_error == "error"):
-            raise UserError(faults[0] + (" dataset.on_error=skip leaves such rows out." if names else ""))
+        if not names and faults:
+            raise UserError(faults[0])
         layout = detect(list(names), self._source, file.name)
         self._manifest.layouts.append(layout.description)
         self._manifest.has_pairs |= layout.family == "preference"

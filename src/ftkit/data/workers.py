@@ -18,6 +18,8 @@ from ftkit.errors import UserError
 TASKS_WITHOUT_POOL = 8
 # One process reads for all of them, and cannot feed more.
 MAX_WORKERS = 16
+# A forked worker shares the loaded libraries and the tokenizer; a fresh one would import them for seconds.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 _encoder: Encoder
 
@@ -31,9 +33,7 @@ def encode_in_order(encoder: Encoder, tasks: Iterable[Task]) -> Iterator[Encoded
     if len(ahead) < TASKS_WITHOUT_POOL or workers == 1:
         yield from map(encoder.encode, chain(ahead, tasks))
         return
-    # A forked worker shares the loaded libraries and the tokenizer; a fresh one would import them for seconds.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (encoder,))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(_START_METHOD), _start_worker, (encoder,))
     pending: deque[Future[Encoded]] = deque()
     try:
         for task in chain(ahead, tasks):
