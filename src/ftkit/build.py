@@ -61,7 +61,7 @@ def build(
     if plan.compile:
         compile_blocks(text_blocks, plan)
         require_embedding_gradients(model)
-    if plan.recomputation:
+    if plan.recomputation and not (plan.compile and plan.recomputation == "selective"):  # the compiler's job
         mode = "full" if plan.recomputation is True else plan.recomputation
         enable_activation_checkpointing(model, mode, blocks=list(blocks.values()))
 

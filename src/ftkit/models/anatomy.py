@@ -38,7 +38,7 @@ def block_paths(model: nn.Module) -> list[str]:
         if not isinstance(part, nn.ModuleList | nn.Sequential) or any(inside(name, block) for block in blocks):
             continue
         for index, member in part.named_children():
-            called = type(member).forward is not nn.Module.forward
+            called = type(member).forward is not nn.Module.forward and "Embed" not in type(member).__name__
             if called and (type(member).__name__ in declared or next(member.children(), None) is not None):
                 blocks.append(f"{name}.{index}" if name else index)
     return blocks

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from ftkit.runtime.device import matmul_dtype
 
@@ -76,3 +77,8 @@ def _multiply_shape(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 @_sum_groups.register_fake
 def _sum_shape(rows: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
     return rows.new_empty(ends.shape[0], rows.shape[1], grad.shape[1])
+
+
+@register_flop_formula([torch.ops.ftkit.multiply_groups, torch.ops.ftkit.sum_groups])
+def _flops(rows: Any, other: Any, *_: Any, **__: Any) -> int:
+    return int(2 * rows[0] * rows[1] * other[-1])

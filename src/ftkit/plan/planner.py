@@ -156,7 +156,8 @@ def _choose_length(config: Config, work: Workload, choices: Choices) -> tuple[in
         steps = choices.settle("steps", train.max_steps, "train.max_steps")
     else:
         reason = f"{train.epochs} × {work.examples:,} examples, {train.global_batch_size} a step"
-        steps = choices.settle("steps", training_order(config, work.examples).steps_to_finish(train.epochs), reason)
+        left = training_order(config, work.examples).steps_to_finish(train.epochs, work.done.position)
+        steps = choices.settle("steps", work.done.step + left, reason)
     if config.lr_scheduler.warmup_steps != "auto":
         return steps, choices.settle("lr_scheduler.warmup_steps", config.lr_scheduler.warmup_steps)
     return steps, choices.settle("lr_scheduler.warmup_steps", round(_WARMUP * steps), f"{_WARMUP:.0%} of the steps")

@@ -1,8 +1,9 @@
 """What planning needs to know about the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from ftkit.config.manifest import Progress
 from ftkit.config.schema import Config
 from ftkit.data.dealing import Prefixes
 from ftkit.data.order import Order
@@ -18,6 +19,7 @@ class Workload:
     longest: int
     shared: float = 0.0  # the share of a step's tokens that common prefixes would save
     added_tokens: tuple[int, ...] = ()
+    done: Progress = field(default_factory=Progress)  # before the checkpoint that the run resumes
 
 
 def training_order(config: Config, examples: int) -> Order:

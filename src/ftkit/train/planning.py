@@ -1,5 +1,6 @@
 """A plan that has passed its self-check. What fails the check is ruled out, on all ranks, and the plan made again."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,8 @@ from ftkit.train.self_check import twin_mismatch
 
 
 def checked_plan(run: Run, model: ModelDescription, work: Workload) -> Plan:
+    if run.checkpoint is not None:
+        work = dataclasses.replace(work, done=run.checkpoint.manifest.progress)
     distrusted: dict[str, str] = {}
     while True:
         plan = make_plan(run.config, model, work, run.world, distrusted)

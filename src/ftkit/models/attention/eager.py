@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
 from ftkit.models.attention.spans import Reach, Scores, Situation, Spans, index_spans
@@ -162,6 +163,8 @@ eager_attention.register_autograd(_backward, setup_context=_save)
 
 
 def _matmul_flops(query: Tensor, query_ends: Tensor, key_ends: Tensor, window: int | None) -> int:
+    if is_fake(query):  # the compiler, weighing what to recompute, does not know the spans
+        return 0
     blocks = _blocks(query_ends, key_ends, window, query.is_cpu)
     pairs = sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in blocks)
     return int(2 * pairs * query.shape[1] * query.shape[2])

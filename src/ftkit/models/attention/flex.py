@@ -67,7 +67,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, view: View, scores: Scores
         enable_gqa=query.shape[1] != key.shape[1],
         return_aux=AuxRequest(lse=scores.sinks is not None),
     )
-    if scores.sinks is not None:
+    if scores.sinks is not None and extra.lse is not None:
         output = (output * torch.sigmoid(extra.lse - scores.sinks.float()[:, None])[..., None]).to(query.dtype)
     return output[0].transpose(0, 1)
 

@@ -1,0 +1,140 @@
+"""Every backend against attention computed example by example."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.attention.flex_attention import create_mask
+
+from ftkit.data.example import Example
+from ftkit.data.packing import Packing, pack
+from ftkit.models.attention import flash, flex, sdpa
+from ftkit.models.attention.backends import BACKENDS
+from ftkit.models.attention.kernel_check import dense_attention, kernel_mismatch, visibility
+from ftkit.models.attention.spans import Reach, Scores, Situation
+
+CPU = torch.device("cpu")
+REACHES = [Reach(), Reach(window=5), Reach(window=110), Reach(chunk=48)]
+HALVES = [(0, 1), (0, 2), (1, 2)]  # this rank of that many under CP
+
+
+def make_batch(share):
+    stem = list(range(1, 271))
+    rows = [stem + [300] * 30, stem[:140] + [301] * 150, stem[:140] + [301, 302], [303] * 7, stem[:3]]
+    examples = {index: Example(np.array(row), np.array(row)) for index, row in enumerate(rows)}
+    return pack(examples, Packing(9999, share_prefixes=share, multiple=8, longest=300))
+
+
+def situation(batch, half, device=CPU, dtype=torch.float32, **options):
+    share = len(batch.input_ids) // half[1]
+    queries = range(half[0] * share, (half[0] + 1) * share)
+    return Situation(batch.forest, batch.position_ids, queries, device, dtype, 300, **options)
+
+
+def emulated_varlen(query, key, value, query_ends, key_ends, most_queries, most_keys, *, scale, window_size, **options):
+    """What flash attention documents: ranges of keys, a mask aligned at the bottom right, an inclusive window."""
+    assert query.dtype == key.dtype == value.dtype and query_ends.dtype == key_ends.dtype == torch.int32
+    assert window_size[1] == 0 and (options.get("enable_gqa") or query.shape[1] == key.shape[1])
+    outputs = []
+    for (a, b), (c, d) in zip(*(itertools.pairwise(ends.tolist()) for ends in (query_ends, key_ends)), strict=True):
+        assert b - a <= most_queries and d - c <= most_keys
+        age = torch.arange(d - (b - a), d)[:, None] - torch.arange(c, d)
+        visible = (age >= 0) & ((age <= window_size[0]) | (window_size[0] < 0))
+        outputs.append(dense_attention(query[a:b], key[c:d], value[c:d], visible, Scores(scale)))
+    return torch.cat(outputs)
+
+
+def compare(name, share, reach, half, extras=False, gradients=True, **options):
+    batch = make_batch(share)
+    where, kernel = situation(batch, half, **options), BACKENDS[name].kernel
+    torch.manual_seed(0)
+    tokens, own = len(batch.input_ids), slice(where.queries.start, where.queries.stop)
+    inputs = [
+        torch.randn(count, heads, 16, requires_grad=gradients)
+        for count, heads in ((len(where.queries), 4), (tokens, 2), (tokens, 2))
+    ]
+    scores = Scores(0.3, reach.window, *((2.0, torch.randn(4) + 2) if extras else ()))
+    ours = kernel.attend(*inputs, kernel.prepare(where, reach), scores)
+    expected = dense_attention(*inputs, visibility(batch.forest, batch.position_ids, reach)[own], scores)
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-4)
+    if gradients:
+        grad = torch.randn_like(expected)
+        both = (torch.autograd.grad(each, inputs, grad) for each in (ours, expected))
+        torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("reach", REACHES)
+@pytest.mark.parametrize("share", [False, True])
+class TestEachBackend:
+    @pytest.mark.parametrize("extras", [False, True], ids=["plain", "cap and sinks"])
+    def test_eager(self, share, reach, half, extras):
+        compare("eager", share, reach, half, extras)
+
+    def test_sdpa(self, share, reach, half):
+        compare("sdpa", share, reach, half)
+
+    def test_flash_against_an_emulated_kernel(self, share, reach, half, monkeypatch):
+        monkeypatch.setattr(flash, "HAS_FLASH_ATTN", False)
+        monkeypatch.setattr(flash, "varlen_attn", emulated_varlen)
+        compare("flash", share, reach, half, most_spans=40)
+
+    def test_flex_blocks_cover_the_mask(self, share, reach, half):
+        """Only the GPU's kernel reads the block lists, so they are compared with the mask here."""
+        batch = make_batch(share)
+        where = situation(batch, half)
+        mask = flex.prepare(where, reach).mask
+        expected = visibility(batch.forest, batch.position_ids, reach)[where.queries.start : where.queries.stop]
+        fine = create_mask(mask.mask_mod, 1, 1, *expected.shape, device="cpu")[0, 0]
+        seen = torch.zeros_like(expected)
+        for counts, indices, whole in (
+            (mask.kv_num_blocks, mask.kv_indices, False),
+            (mask.full_kv_num_blocks, mask.full_kv_indices, True),
+        ):
+            for row, count in enumerate(counts[0, 0].tolist()):
+                for column in indices[0, 0, row, :count].tolist():
+                    block = tuple(slice(flex.BLOCK * index, flex.BLOCK * (index + 1)) for index in (row, column))
+                    assert not seen[block].any()
+                    seen[block] = True if whole else fine[block]
+        assert seen.equal(expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("share", "reach", "extras"), [(True, Reach(window=110), True), (False, Reach(chunk=48), False)]
+)
+def test_flex_forward(share, reach, extras):
+    compare("flex", share, reach, (1, 2), extras, gradients=False)
+
+
+def test_flex_skips_the_blocks_of_other_examples():
+    ids = np.ones(256, np.int64)
+    batch = pack(dict.fromkeys(range(16), Example(ids, ids)), Packing(9999))
+    mask = flex.prepare(situation(batch, (0, 1)), Reach()).mask
+    assert (int(mask.kv_num_blocks.sum()), int(mask.full_kv_num_blocks.sum())) == (32, 16)
+
+
+@pytest.mark.parametrize("reach", [Reach(), Reach(window=5)])
+def test_torchs_flash_kernel_accepts_the_call(reach, monkeypatch):
+    monkeypatch.setattr(flash, "HAS_FLASH_ATTN", False)
+    batch, meta = make_batch(share=True), torch.device("meta")
+    shapes = [(len(batch.input_ids), heads, 64) for heads in (4, 2, 2)]
+    inputs = [torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+    output = flash.attend(*inputs, flash.prepare(situation(batch, (0, 1), meta), reach), Scores(0.1, reach.window))
+    assert [tuple(each.shape) for each in torch.autograd.grad(output.sum(), inputs)] == shapes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernel_check_catches_a_mask_aligned_at_the_top_left(dtype, monkeypatch):
+    assert kernel_mismatch("sdpa", CPU, dtype, 64, frozenset()) is None
+    monkeypatch.setattr(sdpa, "hidden_keys", lambda queries, keys, *_: torch.ones(queries, keys).triu(1).bool())
+    assert "is off by" in kernel_mismatch("sdpa", CPU, dtype, 64, frozenset())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", BACKENDS)
+def test_kernels_on_a_gpu(name):
+    assert (
+        kernel_mismatch(name, torch.device("cuda"), torch.bfloat16, 64, BACKENDS[name].features - {"dropout"}) is None
+    )
