@@ -9,7 +9,7 @@ from ftkit.data.tokenizer import load_tokenizer
 from ftkit.models.description import describe_model
 from ftkit.objectives.sft import NextTokenLoss
 from ftkit.plan.workload import measure_workload
-from ftkit.train.loading import load_network
+from ftkit.train.loading import check_data, load_network
 from ftkit.train.loop import train
 from ftkit.train.planning import checked_plan
 from ftkit.train.reporting import show_plan
@@ -22,7 +22,7 @@ def main(run: Run) -> None:
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer)
     report(data)
-    run.world.wait_for_all()  # nodes tokenise at their own pace
+    check_data(run, data)
 
     # Every refusal comes here, before a weight is fetched or read.
     plan = checked_plan(run, model, measure_workload(config, data, tokenizer))

@@ -2,19 +2,17 @@
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-import torch
 import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from ftkit.adapters.lora import trainable_parameters
-from ftkit.adapters.peft_format import peft_config, refuse_other_variants, to_peft
+from ftkit.adapters.peft_format import peft_config, refuse_other_variants
 from ftkit.checkpoint.model_card import model_card
 from ftkit.config.adapter_defaults import SAVED_DATASET_KEYS, SETTINGS_FILE, find_adapter, read_peft_config
 from ftkit.config.schema import Config, LoraConfig
@@ -49,32 +47,34 @@ def read_adapter(path: str, lora: LoraConfig) -> StoredAdapter:
     return StoredAdapter(str(folder), tensors)
 
 
-@torch.no_grad()
-def gather_adapter(model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
-    """The contents of PEFT's file, on the host. Every rank must call it; only those that `keep` hold the result."""
-    whole = {}
-    for name, parameter in trainable_parameters(model):
-        sharded = cast(DTensor, parameter)
-        tensor = sharded.full_tensor()
-        if keep:
-            whole[name] = tensor.to("cpu", copy=True)
-    return to_peft(model, whole) if keep else {}
-
-
-def write_adapter(folder: Path, tensors: dict[str, Tensor], model: nn.Module, config: Config, tokenizer: Any) -> None:
-    """On one rank, with `tensors` from `gather_adapter`."""
-    _refuse_non_finite(tensors, "The adapter was not saved. Lower optimizer.lr")
+def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[str, bytes]:
+    """All of an adapter folder but its weights, by path. Made once, since none of it changes in a run."""
     local_base = Path(config.model.path).expanduser()
     base = str(local_base.absolute()) if local_base.is_dir() else config.model.path
     peft = peft_config(model, config.lora, base, config.model.revision).to_dict() | {"inference_mode": True}
     settings = {name: value for name, value in dataclasses.asdict(config.dataset).items() if name in SAVED_DATASET_KEYS}
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-    (folder / "adapter_config.json").write_text(json.dumps(peft, indent=2, sort_keys=True, default=sorted) + "\n")
-    (folder / SETTINGS_FILE).write_text(yaml.safe_dump({"dataset": settings}, allow_unicode=True), encoding="utf-8")
-    (folder / "README.md").write_text(model_card(config, base, type(model).__name__), encoding="utf-8")
+    texts = {
+        "adapter_config.json": json.dumps(peft, indent=2, sort_keys=True, default=sorted) + "\n",
+        SETTINGS_FILE: yaml.safe_dump({"dataset": settings}, allow_unicode=True),
+        "README.md": model_card(config, base, type(model).__name__),
+    }
+    files = {name: text.encode() for name, text in texts.items()}
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            saved = (each for each in Path(folder).rglob("*") if each.is_file())
+            files |= {each.relative_to(folder).as_posix(): each.read_bytes() for each in saved}
+    return files
+
+
+def write_adapter(folder: Path, tensors: dict[str, Tensor], companions: Mapping[str, bytes]) -> None:
+    """On one rank, with whole tensors under PEFT's keys."""
+    _refuse_non_finite(tensors, "The adapter was not saved. Lower optimizer.lr")
+    for name, content in companions.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    (folder / WEIGHTS_FILE).chmod((folder / SETTINGS_FILE).stat().st_mode)  # safetensors ignores the umask
 
 
 def _refuse_non_finite(tensors: Mapping[str, Tensor], consequence: str) -> None:

@@ -8,6 +8,7 @@ from ftkit.runtime.failure import run_and_exit
 
 COMMANDS = {
     "run": "train in this process; under torchrun, use -m ftkit.run",
+    "prepare": "download the model and tokenise the data, with no GPU",
     "data": "show the examples and which of their tokens are trained",
 }
 

@@ -12,8 +12,10 @@ from omegaconf.errors import OmegaConfBaseException
 from ftkit.config.adapter_defaults import adapter_defaults
 from ftkit.config.dataset import SOURCE_KEYS
 from ftkit.config.decode import decode, unknown_key, walk_keys
+from ftkit.config.manifest import named_checkpoints
 from ftkit.config.overrides import GROUPS, parse_overrides
 from ftkit.config.presets import read_config_file, read_preset
+from ftkit.config.resume_defaults import resume_defaults
 from ftkit.config.schema import Config
 from ftkit.errors import UserError
 
@@ -31,7 +33,7 @@ class Composed:
 
 
 def compose(overrides: Sequence[str] = (), config_file: str | None = None, config_dir: str | None = None) -> Composed:
-    """Later wins: defaults, model preset, recipe, `lora.init_from`, other presets, the file, the command line."""
+    """Later wins: defaults, model preset, recipe, an adapter or checkpoint, other presets, file, command line."""
     chosen, typed = parse_overrides(list(overrides))
     from_file = read_config_file(config_file) if config_file else {}
     in_file = {group: from_file.pop(group) for group in GROUPS if isinstance(from_file.get(group), str)}
@@ -46,13 +48,27 @@ def compose(overrides: Sequence[str] = (), config_file: str | None = None, confi
         (f"--config {config_file}", dict(_flatten(from_file))),
         ("command line", dict(pair for name, value in typed for pair in _flatten({name: value}))),
     ]
-    if any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own):
+    typed_keys = {name for _, keys in own for name in keys}
+    names_data = any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own)
+    if names_data:
         brought = [(origin, _without(keys, _DATA_SOURCE)) for origin, keys in brought]
     composed = _merge([*brought, *own])
+    resume = composed.config.resume
+    replaced: tuple[str, ...] = ("model.path", "model.revision") if "model.path" in composed.origins else ()
+    if resume == "auto" and composed.config.output_dir is None:
+        raise UserError("resume=auto looks for checkpoints in output_dir, which is not set. Name the run's folder.")
+
+    if resume not in (None, "auto") and (checkpoints := named_checkpoints(str(resume))):
+        replaced += (_DATA_SOURCE if names_data else ()) + (
+            ("train.max_steps",) if "train.epochs" in typed_keys else ()
+        )
+        inherited = _without(_escape(resume_defaults(checkpoints)), replaced)
+        return _merge([*brought, (f"the checkpoint in {resume}", inherited), *own])
+    if resume not in (None, "auto"):
+        own.append((f"resume={resume}", {"lora.init_from": _escape(resume)}))
+        composed = _merge([*brought, *own])
     if adapter := composed.config.lora.init_from:
-        inherited = _escape(dict(_flatten(adapter_defaults(adapter))))
-        if "model.path" in composed.origins:
-            inherited = _without(inherited, ("model.path", "model.revision"))
+        inherited = _without(_escape(dict(_flatten(adapter_defaults(adapter)))), replaced)
         composed = _merge([*brought, (f"the adapter in {adapter}", inherited), *own])
     return composed
 

@@ -81,6 +81,14 @@ class ParallelConfig:
 
 
 @dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int | None = key(None, "Steps between checkpoints; there is always one at the end", at_least=1)
+    every_minutes: float | None = key(15.0, "Also save when the last checkpoint is this old", above=0)
+    keep_last: int | None = key(2, "How many checkpoints stay; null keeps all", at_least=1)
+    keep_best: bool = key(False, "Keep the adapter with the lowest validation loss in `best/`")
+
+
+@dataclass(frozen=True)
 class EvalConfig:
     every_steps: int | None = key(None, "Steps between validations; there is always one at the end", at_least=1)
 
@@ -102,8 +110,12 @@ class Config:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     profiler: ProfilerConfig = field(default_factory=ProfilerConfig)
+    resume: str | None = key(
+        None, "`auto` continues the run in `output_dir`, or starts it; or the path of a checkpoint, a run or an adapter"
+    )
     output_dir: str | None = key(None, "Where the run is written; null is `runs/<model>-<recipe>-<time>`")
     seed: int = key(0, "Seeds the adapters, the order of the data and dropout", at_least=0, below=2**63)
     device: str = key("auto", "`auto`, `cpu`, or an accelerator type such as `cuda`")

@@ -11,10 +11,12 @@ import torch
 import torch.distributed as dist
 
 from ftkit.runtime.device import choose_device, compiler_lacks, has_fast_bfloat16, memory_size
+from ftkit.runtime.rendezvous import attempt_store
+from ftkit.runtime.watch import Watch
 
 T = TypeVar("T")
 
-# Downloading and tokenising take as long as they take. A rank that dies ends the wait by closing its socket.
+# Downloading and tokenising take as long as they take. If a rank dies meanwhile, the watch ends the wait.
 _PATIENCE = timedelta(days=7)
 
 
@@ -28,7 +30,10 @@ class World:
     rank: int = 0
     local_rank: int = 0
     local_size: int = 1
+    # A process group serves one thread: the main one, the one that writes a checkpoint, or the watch's.
     patient_group: Any = field(default=None, repr=False, compare=False)
+    saving_group: Any = field(default=None, repr=False, compare=False)
+    watch: Watch = field(default_factory=Watch, repr=False, compare=False)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. It waits for slow ranks without the collectives' timeout."""
@@ -52,20 +57,22 @@ def join_world(wanted_device: str, timeout: timedelta) -> Iterator[World]:
     device = choose_device(wanted_device, local_rank, local_size)
     if owned:
         # Offloaded gradients are reduced on the host, so gloo is always there too.
-        backend = "cpu:gloo"
+        backend = "gloo"
         if device.type != "cpu":
-            backend += f",{device.type}:{dist.get_default_backend_for_device(device)}"
-        store = dist.HashStore() if size == 1 else None
+            backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+        store = attempt_store(rank, size, timeout)
         dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=timeout)
-    patient = dist.new_group(backend="gloo", timeout=_PATIENCE) if size > 1 else None
-    peers = World(size, device, 0, False, patient_group=patient)
-    # Every rank must make the same plan, so each plans for the weakest.
-    abilities = peers.gather((memory_size(device, local_size), has_fast_bfloat16(device), compiler_lacks(device)))
-    memory, fast, lacks = zip(*abilities, strict=True)
-    lacking = next(filter(None, lacks), None)
-    world = World(size, device, min(memory), all(fast), lacking, rank, local_rank, local_size, patient)
-    yield world
+    patient, saving, watched = (
+        dist.new_group(backend="gloo", timeout=each) for each in (_PATIENCE, _PATIENCE, timeout)
+    )
+    watch = Watch(watched if size > 1 else None)
+    with watch.watching():
+        peers = World(size, device, 0, False, patient_group=patient)
+        # Every rank must make the same plan, so each plans for the weakest.
+        abilities = peers.gather((memory_size(device, local_size), has_fast_bfloat16(device), compiler_lacks(device)))
+        memory, fast, lacks = zip(*abilities, strict=True)
+        lacking = next(filter(None, lacks), None)
+        yield World(size, device, min(memory), all(fast), lacking, rank, local_rank, local_size, patient, saving, watch)
     # Not after an error: that would wait for collectives which the other ranks never join.
-    world.wait_for_all()
-    if owned:
-        dist.destroy_process_group()
+    for group in (None,) if owned else (patient, saving, watched):
+        dist.destroy_process_group(group)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ftkit.adapters.lora import trainable_parameters
+from ftkit.config.manifest import Progress
 from ftkit.data.example import Example, Examples
 from ftkit.data.prepare import Data
 from ftkit.errors import UserError
@@ -21,9 +23,11 @@ from ftkit.plan.workload import training_order
 from ftkit.runtime import log
 from ftkit.runtime.device import GIB, keep_freed_memory, matmul_rate
 from ftkit.runtime.seeds import derive_seed
+from ftkit.train.checkpointing import Checkpointer
 from ftkit.train.compiling import CompileWatch
 from ftkit.train.evaluation import evaluate
-from ftkit.train.optimizer import build_optimizer, learning_rate
+from ftkit.train.loading import check_data
+from ftkit.train.optimizer import build_optimizer, scheduled_rate
 from ftkit.train.profiling import profile_steps
 from ftkit.train.reporting import Reporter
 from ftkit.train.run import Run
@@ -33,54 +37,71 @@ from ftkit.train.step import Stepper, StepResult
 
 def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Data, tokenizer: Any) -> None:
     config = run.config
+    check_data(run, data)  # a recipe may have changed it since its own check
     stepper = Stepper(network.train(), objective, plan, run.meshes(plan.layout))
-    state = TrainState(network, build_optimizer(stepper.parameters, config.optimizer, plan.optimizer))
-    order = training_order(config, len(data.train))
+    optimizer = build_optimizer(stepper.parameters, config.optimizer, plan.optimizer)
+    state = TrainState(network, dict(trainable_parameters(network)), optimizer)
+    checkpoints = Checkpointer(run, plan, state, tokenizer)
+    progress, order = state.progress, training_order(config, len(data.train))
     keep_freed_memory(run.world.device)
     peak_rate = sum(run.world.gather(matmul_rate(run.world.device, plan.dtype)))
     watch = CompileWatch(stepper, evaluates=bool(data.validation))
-    run.output.begin(config, plan)
+    reporter = Reporter(run.output, plan.steps, progress.step)
 
-    profiler = profile_steps(config.profiler, run.output.folder, run.world.rank, plan.steps - state.step)
-    with Reporter(run.output, plan.steps) as reporter, profiler as step_profiler:
-        while state.step < plan.steps:
+    def after_step(minutes_are_up: bool) -> None:
+        due = progress.step == plan.steps or (config.eval.every_steps and progress.step % config.eval.every_steps == 0)
+        if data.validation and due and progress.validated_step < progress.step:
+            means = evaluate(stepper, data.validation, config.train.global_batch_size)
+            with checkpoints.changing():
+                _note_validation(progress, means["eval_loss"], config.checkpoint.keep_best)
+                reporter.evaluation(progress.step, means)
+        checkpoints.save_if_due(minutes_are_up)
+
+    profiler = profile_steps(config.profiler, run.output.folder, run.world.rank, max(0, plan.steps - progress.step))
+    with checkpoints.saving(), reporter, profiler as step_profiler:
+        after_step(minutes_are_up=False)  # the run may have been stopped between a step and its validation
+        while progress.step < plan.steps:
             started = time.perf_counter()
-            examples = {index: data.train[index] for index in order.take(state.position)}
+            examples = {index: data.train[index] for index in order.take(progress.position)}
             # Dropout depends on the step, not on what was drawn before, so no random state needs saving.
-            torch.manual_seed(derive_seed(config.seed, "dropout", state.step, run.world.rank))
-            result = stepper.gradients(examples)
+            torch.manual_seed(derive_seed(config.seed, "dropout", progress.step, run.world.rank))
+            result = stepper.gradients(examples, vote=checkpoints.minutes_are_up)
             if not result.finite:
-                raise _not_finite(state.step + 1, result, examples, data.train)
-            if state.step == 0:
+                raise _not_finite(progress.step + 1, result, examples, data.train)
+            if progress.step == 0:
                 verify_gradients(network.model, network.towers)
 
-            rate = learning_rate(
-                config.optimizer.lr, config.lr_scheduler.name, state.step, plan.warmup_steps, plan.steps
-            )
-            for group in state.optimizer.param_groups:
-                group["lr"] = rate
-            if result.count:
-                clip(stepper.parameters, result.grad_norm, config.optimizer.max_grad_norm)
-                state.optimizer.step()
-            else:
-                log.warn(f"Step {state.step + 1} has nothing to learn from, and changes nothing.")
-            state.optimizer.zero_grad()
-            state.step += 1
-            state.position += len(examples)
-            seconds = time.perf_counter() - started
-            reporter.step(_metrics(state.step, rate, result, list(examples.values()), seconds, peak_rate))
+            rate = scheduled_rate(config, plan, progress.step)
+            with checkpoints.changing():
+                _update(state, result, rate, config.optimizer.max_grad_norm)
+                progress.step += 1
+                progress.position += len(examples)
+                seconds = time.perf_counter() - started
+                reporter.step(_metrics(progress.step, rate, result, list(examples.values()), seconds, peak_rate))
             step_profiler()
+            after_step(minutes_are_up=result.vote)
+            watch.check(progress.step)
 
-            due = state.step == plan.steps or (config.eval.every_steps and state.step % config.eval.every_steps == 0)
-            if data.validation and due:
-                means = evaluate(stepper, data.validation, config.train.global_batch_size)
-                if not math.isfinite(means["eval_loss"]):
-                    raise UserError(f"The validation loss after step {state.step} is not finite. Lower optimizer.lr.")
-                reporter.evaluation(state.step, means)
-            watch.check(state.step)
-
-    run.output.save_adapter(network.model, config, tokenizer)
     log.info(f"The adapter is in {run.output.folder / 'adapter'}")
+
+
+def _update(state: TrainState, result: StepResult, rate: float, max_grad_norm: float | None) -> None:
+    for group in state.optimizer.param_groups:
+        group["lr"] = rate
+    if result.count:
+        clip(state.parameters.values(), result.grad_norm, max_grad_norm)
+        state.optimizer.step()
+    else:
+        log.warn(f"Step {state.progress.step + 1} has nothing to learn from, and changes nothing.")
+    state.optimizer.zero_grad()
+
+
+def _note_validation(progress: Progress, loss: float, keep_best: bool) -> None:
+    if not math.isfinite(loss):
+        raise UserError(f"The validation loss after step {progress.step} is not finite. Lower optimizer.lr.")
+    progress.validated_step = progress.step
+    if keep_best and (progress.best_loss is None or loss < progress.best_loss):
+        progress.best_step, progress.best_loss = progress.step, loss
 
 
 def _metrics(

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ftkit.config.schema import OptimizerConfig
+from ftkit.config.schema import Config, OptimizerConfig
+from ftkit.plan.plan import Plan
 
 
 def build_optimizer(parameters: Sequence[Any], config: OptimizerConfig, implementation: str) -> torch.optim.Optimizer:
@@ -20,6 +21,10 @@ def build_optimizer(parameters: Sequence[Any], config: OptimizerConfig, implemen
     if config.name == "sgd":
         return torch.optim.SGD(groups, config.lr, weight_decay=config.weight_decay, **options)
     return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay, **options)
+
+
+def scheduled_rate(config: Config, plan: Plan, done: int) -> float:
+    return learning_rate(config.optimizer.lr, config.lr_scheduler.name, done, plan.warmup_steps, plan.steps)
 
 
 def learning_rate(peak: float, shape: str, done: int, warmup: int, steps: int) -> float:

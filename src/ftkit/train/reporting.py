@@ -51,12 +51,12 @@ def _shown(value: Any) -> str:
 
 
 class Reporter:
-    def __init__(self, output: Output, steps: int) -> None:
+    def __init__(self, output: Output, steps: int, done: int = 0) -> None:
         self.output, self.steps = output, steps
         self.pace: float | None = None  # seconds a step, smoothed
         columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
         self.bar = Progress(*columns, console=log.console, refresh_per_second=1, disable=not self._draws_bar())
-        self.task = self.bar.add_task("starting", total=steps)
+        self.task = self.bar.add_task("starting", total=steps, completed=done)
 
     @staticmethod
     def _draws_bar() -> bool:

@@ -4,13 +4,17 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import Any
 
+from ftkit.checkpoint.stored import Checkpoint
 from ftkit.config.compose import Composed
 from ftkit.config.schema import Config
 from ftkit.parallel.mesh import Meshes, build_meshes
 from ftkit.plan.plan import Layout
 from ftkit.runtime.world import World, join_world
-from ftkit.train.output import Output, claim_output
+from ftkit.train.claiming import claim_output
+from ftkit.train.output import Output
+from ftkit.train.resuming import find_checkpoint
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Run:
     origins: Mapping[str, str]  # which preset, file or command line set each key
     world: World
     output: Output
+    checkpoint: Checkpoint | None = None  # the one that the run continues from
+    fingerprints: dict[str, dict[str, Any]] = field(default_factory=dict)  # of its inputs, as they are loaded
     _meshes: dict[Layout, Meshes] = field(default_factory=dict)
 
     def meshes(self, layout: Layout) -> Meshes:
@@ -31,8 +37,8 @@ class Run:
 @contextlib.contextmanager
 def start_run(composed: Composed) -> Iterator[Run]:
     config = composed.config
-    with join_world(config.device, _timeout(config)) as world:
-        yield Run(config, composed.origins, world, claim_output(config, world))
+    with join_world(config.device, _timeout(config)) as world, claim_output(config, world) as output:
+        yield Run(config, composed.origins, world, output, find_checkpoint(config, output.folder, world))
 
 
 def _timeout(config: Config) -> timedelta:

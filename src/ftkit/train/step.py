@@ -1,7 +1,7 @@
 """One step's forward and backward passes, and the one wait for their results."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,7 @@ class StepResult:
     computed_tokens: int
     flops: float
     peak_memory: float
+    vote: bool  # whether any rank voted yes
 
     @property
     def finite(self) -> bool:
@@ -43,21 +44,25 @@ class Stepper:
     def micro_batches(self, examples: Mapping[int, Example]) -> list[Batch]:
         return micro_batches(examples, self.plan.packing, self.meshes.data_rank, self.plan.layout.data_parallel)
 
-    def gradients(self, examples: Mapping[int, Example]) -> StepResult:
-        """Leave the gradient of the examples' mean loss on the parameters. Every rank passes the same examples."""
+    def gradients(self, examples: Mapping[int, Example], vote: Callable[[], bool] = bool) -> StepResult:
+        """Leave the gradient of the examples' mean loss on the parameters. Every rank passes the same examples.
+
+        `vote` is a question that the ranks must agree on. Its answer rides on the step's one collective.
+        """
         count = self.objective.count(list(examples.values()))
         batches = self.micro_batches(examples)
         sums = self.backward(batches, max(1, count))
         sums["squared_norm"] = squared_norm_share(self.parameters, self.network.device)
         own = batches if self.network.leads else []
         tokens, flops = sum(len(batch.input_ids) for batch in own), sum(map(self.plan.flops.of, own))
-        ranks = self.collect(sums, tokens=tokens, flops=flops, memory=peak_memory(self.network.device))
+        ranks = self.collect(sums, tokens=tokens, flops=flops, memory=peak_memory(self.network.device), vote=vote())
         return StepResult(
             count=count,
             grad_norm=math.sqrt(sum(ranks.pop("squared_norm"))),
             computed_tokens=int(math.fsum(ranks.pop("tokens"))),
             flops=sum(ranks.pop("flops")),
             peak_memory=max(ranks.pop("memory")),
+            vote=any(ranks.pop("vote")),
             means={name: sum(shares) / max(1, count) for name, shares in ranks.items()},
         )
 

@@ -1,0 +1,94 @@
+"""Checkpoints on disk: telling whole from damaged, choosing one, reading it, and deleting old ones."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from ftkit.checkpoint import folders
+from ftkit.checkpoint.adapter_files import WEIGHTS_FILE
+from ftkit.checkpoint.sharded_files import Shard, ShardReader
+from ftkit.config.manifest import Damaged, Manifest, checkpoints_in, read_manifest
+from ftkit.errors import UserError
+from ftkit.runtime import log
+from ftkit.runtime.shards import local
+
+METRICS_FILE = "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+
+def file_checksum(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Checks every byte."""
+    manifest = read_manifest(folder)
+    # Only what is in the folder is opened, whatever paths the manifest holds.
+    present = {each.relative_to(folder).as_posix() for each in folder.rglob("*") if each.is_file()}
+    if missing := ({METRICS_FILE, f"adapter/{WEIGHTS_FILE}"} | manifest.files.keys()) - present:
+        raise Damaged(folder, f"{min(missing)} is missing")
+    try:
+        for name in sorted(present):
+            used = name in manifest.files or (name.startswith("optimizer/") and name.endswith(".safetensors"))
+            if used and file_checksum(folder / name) != manifest.files.get(name):
+                raise Damaged(folder, f"{name} does not match its checksum")
+    except OSError as error:
+        raise UserError(f"Cannot read the checkpoint {folder}: {error}") from error
+    return Checkpoint(folder, manifest)
+
+
+def newest_whole(candidates: Iterable[Path]) -> Checkpoint | None:
+    for folder in candidates:
+        try:
+            return open_checkpoint(folder)
+        except Damaged as error:
+            log.warn(f"{error} It is skipped, and not deleted.")
+    return None
+
+
+def is_whole(folder: Path) -> bool:
+    try:
+        open_checkpoint(folder)
+    except UserError:
+        return False
+    return True
+
+
+def prune(run: Path, newest: int, keep: int) -> None:
+    """Keep the whole checkpoint of step `newest`, and `keep - 1` whole ones before it. A damaged one always stays."""
+    older = [folder for step, folder in checkpoints_in(run).items() if step < newest]
+    if len(older) >= keep:
+        for folder in list(filter(is_whole, older))[keep - 1 :]:
+            folders.delete(folder)
+
+
+@torch.no_grad()
+def load_optimizer(folder: Path, optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> None:
+    """Only what has been learned. Rates and decays come from the config, which may have changed."""
+    if not (folder / "optimizer").is_dir():  # plain SGD has no state
+        return
+    try:
+        reader, shards = ShardReader(folder / "optimizer"), {}
+        for key in reader.stored:
+            name, _, kind = key.rpartition(".")
+            parameter = parameters[name]
+            if kind == "step":  # a fused kernel counts on the device
+                value = torch.zeros((), device=local(parameter).device if optimizer.defaults["fused"] else "cpu")
+            else:
+                value = torch.zeros_like(parameter)
+            optimizer.state[parameter][kind] = value
+            shards[key] = Shard.of(value)
+        reader.read_into(shards)
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise Damaged(folder, f"its optimizer state does not fit its adapter ({error})") from error

@@ -1,0 +1,48 @@
+"""The keys that a checkpoint sets for a run that resumes it by its path."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from ftkit.config.decode import walk_keys
+from ftkit.config.manifest import Damaged, read_manifest
+from ftkit.config.schema import Config
+
+# These say where and how fast a run goes, not what it learns. They are neither inherited nor compared.
+_OF_THE_MACHINE = (
+    "output_dir",
+    "resume",
+    "device",
+    "parallel.",
+    "profiler.",
+    "model.attention",
+    "dataset.packing",
+    "dataset.share_prefixes",
+    "train.micro_batch_tokens",
+    "train.activation_checkpointing",
+    "train.compile",
+    "train.self_check",
+    "optimizer.implementation",
+)
+KEYS_OF_THE_RUN = tuple(name for name, _, _ in walk_keys(Config) if not name.startswith(_OF_THE_MACHINE))
+
+
+def dotted_keys(config: Config) -> dict[str, Any]:
+    """As a manifest holds them: in JSON's types."""
+    tree = json.loads(json.dumps(dataclasses.asdict(config)))
+    return {name: functools.reduce(dict.__getitem__, name.split("."), tree) for name, _, _ in walk_keys(Config)}
+
+
+def resume_defaults(checkpoints: list[Path]) -> dict[str, Any]:
+    for folder in checkpoints:
+        with contextlib.suppress(Damaged):  # the start of the run reports it
+            saved = read_manifest(folder).config
+            # A recipe is code, and a checkpoint must not be able to name the code that runs.
+            values = {name: saved[name] for name in KEYS_OF_THE_RUN if name in saved and name != "recipe"}
+            if (first := values.get("lora.init_from")) and not Path(str(first)).expanduser().is_dir():
+                values["lora.init_from"] = str(folder)  # only its tokenizer is still needed, and this is a copy
+            return values
+    return {}
