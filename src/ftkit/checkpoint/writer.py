@@ -46,9 +46,8 @@ def take_snapshot(
         place = Shard.of(parameter)
         weights[name] = place._replace(values=on_host(place.values))
         for kind, value in optimizer.state.get(parameter, {}).items():
-            learned[f"{name}.{kind}"] = (place if value.ndim else Shard.of(value))._replace(
-                values=on_host(local(value))
-            )
+            shard = place if value.ndim else Shard.of(value)  # a count of steps is no shard of the parameter
+            learned[f"{name}.{kind}"] = shard._replace(values=on_host(local(value)))
     for device in devices - {torch.device("cpu")}:
         torch.accelerator.current_stream(device).synchronize()
     return Snapshot(manifest, list(metrics), weights, learned)

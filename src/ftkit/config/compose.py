@@ -59,9 +59,8 @@ def compose(overrides: Sequence[str] = (), config_file: str | None = None, confi
         raise UserError("resume=auto looks for checkpoints in output_dir, which is not set. Name the run's folder.")
 
     if resume not in (None, "auto") and (checkpoints := named_checkpoints(str(resume))):
-        replaced += (_DATA_SOURCE if names_data else ()) + (
-            ("train.max_steps",) if "train.epochs" in typed_keys else ()
-        )
+        replaced += _DATA_SOURCE if names_data else ()
+        replaced += ("train.max_steps",) if "train.epochs" in typed_keys else ()
         inherited = _without(_escape(resume_defaults(checkpoints)), replaced)
         return _merge([*brought, (f"the checkpoint in {resume}", inherited), *own])
     if resume not in (None, "auto"):

@@ -62,9 +62,8 @@ def join_world(wanted_device: str, timeout: timedelta) -> Iterator[World]:
             backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
         store = attempt_store(rank, size, timeout)
         dist.init_process_group(backend, rank=rank, world_size=size, store=store, timeout=timeout)
-    patient, saving, watched = (
-        dist.new_group(backend="gloo", timeout=each) for each in (_PATIENCE, _PATIENCE, timeout)
-    )
+    patient, saving = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+    watched = dist.new_group(backend="gloo", timeout=timeout)  # a node that falls silent closes no socket
     watch = Watch(watched if size > 1 else None)
     with watch.watching():
         peers = World(size, device, 0, False, patient_group=patient)

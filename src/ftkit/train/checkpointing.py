@@ -150,6 +150,7 @@ class Checkpointer:
 
     def _stop(self) -> str:
         """In the watch's thread. Ranks may be one update apart, and those behind need no other rank to catch up."""
+        log.info("Stopping, and saving the last finished step.")
         with self._turn:
             self._halt_after = self.run.world.watch.largest(self._changes)
             if not self._turn.wait_for(lambda: self._changes == self._halt_after, _CATCHING_UP):

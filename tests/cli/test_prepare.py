@@ -1,0 +1,38 @@
+"""`ftkit prepare` leaves nothing slow for a run's start."""
+
+import shutil
+
+import pytest
+
+from ftkit.cli import prepare
+from ftkit.data.cache import cache_folder
+from ftkit.errors import UserError
+from ftkit.runtime import hub
+from tests.support.cases import make_row
+from tests.support.resuming import files_of
+
+
+def test_a_prepared_run_tokenises_nothing(cases, capsys):
+    words, before = cases.overrides("llama", rows=[make_row(9, 4, "prepared")]), files_of(cache_folder())
+    prepare.main(words)
+    prepared = files_of(cache_folder())
+    assert len(prepared) > len(before) and str(cases.model("llama")) in capsys.readouterr().err
+    cases.train("llama", 1, *words)
+    assert files_of(cache_folder()) == prepared
+
+
+def test_it_fetches_the_weights_after_the_data_has_passed(cases, monkeypatch, tmp_path):
+    fetched = []
+    monkeypatch.setattr(hub, "_fetch", lambda _, __, weights: fetched.append(weights) or cases.model("llama"))
+    with pytest.raises(UserError, match=r"absent\.jsonl"):
+        prepare.main(["model.path=someone/model", f"dataset.path={tmp_path / 'absent.jsonl'}"])
+    assert fetched and not any(fetched)
+    prepare.main(["model.path=someone/model", f"dataset.path={cases.data}"])
+    assert fetched[-1] is True
+
+
+def test_a_broken_download_is_found_before_the_job_is_queued(cases, tmp_path):
+    weights = shutil.copytree(cases.model("llama"), tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match="Cannot read the weights"):
+        prepare.main([f"model.path={weights.parent}", f"dataset.path={cases.data}"])
