@@ -1,15 +1,19 @@
 """The keys that an existing adapter sets for a run that starts from it."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError, safe_open
 
 from ftkit.errors import UserError
 
 # Written beside an adapter: the ftkit keys that PEFT's own config has no place for.
 SETTINGS_FILE = "ftkit.yaml"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PROJECTOR = re.compile("projector|connector|merger")  # in the path of the layers between two towers
 SAVED_DATASET_KEYS = ("system_prompt", "chat_template_kwargs", "added_tokens")
 
 _FROM_PEFT = {
@@ -18,7 +22,6 @@ _FROM_PEFT = {
     "r": "lora.rank",
     "lora_alpha": "lora.alpha",
     "use_rslora": "lora.use_rslora",
-    "target_modules": "lora.target_modules",
 }
 
 
@@ -41,12 +44,42 @@ def read_peft_config(folder: Path) -> dict[str, Any]:
     return peft
 
 
+def _adapted_layers(folder: Path) -> list[str]:
+    try:
+        with safe_open(folder / WEIGHTS_FILE, framework="np") as tensors:
+            keys = tensors.keys()
+    except (OSError, SafetensorError):
+        return []  # reading the weights reports it
+    return [key.removeprefix("base_model.model.").partition(".lora_A")[0] for key in keys if ".lora_A" in key]
+
+
+def _targets(peft: dict[str, Any], layers: list[str]) -> dict[str, Any]:
+    """The stored tensors say which layers are adapted, whichever of PEFT's options chose them."""
+    linears = [path for path in layers if not path.endswith((".experts", ".experts.base_layer"))]
+    names = peft.get("target_modules") or []
+    if (
+        linears
+        and isinstance(names, list)
+        and not (peft.get("layers_to_transform") is not None or peft.get("exclude_modules"))
+    ):
+        names = [name for name in names if any(f".{path}".endswith(f".{name}") for path in linears)]
+    elif linears:
+        names = linears
+    targets = {"lora.target_modules": names, "lora.experts": bool(peft.get("target_parameters"))}
+    for path in linears:
+        if PROJECTOR.search(path):
+            targets["model.projector"] = "lora"
+        elif re.search("vision|visual|audio", path):
+            targets["model.vision_encoder"] = "lora"
+    return targets
+
+
 def adapter_defaults(path: str) -> dict[str, Any]:
     """Dotted keys and their values."""
     folder = find_adapter(path)
     peft = read_peft_config(folder)
     values = {ours: peft[theirs] for theirs, ours in _FROM_PEFT.items() if peft.get(theirs) not in (None, "")}
-    values["lora.experts"] = bool(peft.get("target_parameters"))
+    values |= _targets(peft, _adapted_layers(folder))
     if (folder / SETTINGS_FILE).is_file():
         try:
             saved = yaml.safe_load((folder / SETTINGS_FILE).read_text(encoding="utf-8"))["dataset"]

@@ -10,9 +10,8 @@ from transformers import PreTrainedModel
 
 from ftkit.adapters.projection import Projection, is_linear
 from ftkit.adapters.targets import Candidates
+from ftkit.config.adapter_defaults import PROJECTOR
 from ftkit.models.families import MIXER_INTERNALS, ROUTER_NAMES, Family, Style
-
-_PROJECTOR = re.compile(r"projector|connector|merger")
 
 
 def path_of(model: nn.Module, module: nn.Module | None) -> str:
@@ -93,7 +92,7 @@ def candidates(model: Any, family: Family) -> Candidates:
         parent, _, leaf = name.rpartition(".")
         tower = next((tower for tower in towers if inside(name, tower)), None)
         if tower is not None:
-            parts["projector" if _PROJECTOR.search(tower) else "vision"] += [name] if is_linear(module) else []
+            parts["projector" if PROJECTOR.search(tower) else "vision"] += [name] if is_linear(module) else []
         elif module is model.get_output_embeddings() or isinstance(module, nn.Embedding):
             refused.append((name, "embeddings and the output head stay frozen"))
         elif _is_router(model, name):
