@@ -7,6 +7,8 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -271,6 +273,17 @@ def test_other_runs_and_lone_adapters_are_never_overwritten(train, finished, unb
 
 def test_a_folder_that_cannot_be_made_is_refused(cases, train):
     assert "Cannot write to output_dir" in train(f"output_dir={cases.data}/run", refused=True)[1]
+
+
+def _run_with_little_space(words):
+    with mock.patch("shutil.disk_usage", return_value=SimpleNamespace(total=10**9, free=1000)):
+        return _run_and_listen(words)
+
+
+def test_a_disk_too_full_for_one_checkpoint_is_refused_before_training(cases):
+    words = cases.overrides("llama")
+    assert "of disk space left" in cases.ranks.run(1, _run_with_little_space, words)[0]
+    assert not Path(compose(words).config.output_dir, "metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cases import assert_same
+from tests.support.cases import assert_same, make_row
 from tests.support.resuming import SCHEDULE, assert_identical, auto, died_after, saved_names
 
 SETTINGS = (*SCHEDULE, "checkpoint.every_steps=2")
@@ -43,3 +43,13 @@ def test_ranks_agree_on_when_the_minutes_are_up(cases):
     run = cases.train("llama", 2, "checkpoint.every_minutes=1e-9", "checkpoint.keep_last=null")
     assert saved_names(run) == ["step_000001", "step_000002", "step_000003"]
     assert saved_names(cases.train("llama", 2, "checkpoint.keep_last=null")) == ["step_000003"]
+
+
+def test_idle_experts_and_a_tower_that_never_ran_save_and_resume(cases):
+    rows = [make_row(3, 2, seed) for seed in range(3)]
+    words = (*SETTINGS, "train.max_steps=3", "train.global_batch_size=1", "lora.init_from=null")
+    words += ("model.vision_encoder=lora",)
+    unbroken = cases.train("llama4", 4, "parallel.ep=4", *words, "checkpoint.every_steps=1", rows=rows)
+    resumed = cases.train("llama4", 1, *words, *auto(died_after(cases, unbroken, 1)), rows=rows)
+    assert any("vision" in key for key in resumed.outcome.adapter)
+    assert_same(resumed.outcome, unbroken.outcome)

@@ -14,11 +14,15 @@ from torch import Tensor, nn
 
 from ftkit.adapters.peft_format import peft_config, refuse_other_variants
 from ftkit.checkpoint.model_card import model_card
-from ftkit.config.adapter_defaults import SAVED_DATASET_KEYS, SETTINGS_FILE, find_adapter, read_peft_config
+from ftkit.config.adapter_defaults import (
+    SAVED_DATASET_KEYS,
+    SETTINGS_FILE,
+    WEIGHTS_FILE,
+    find_adapter,
+    read_peft_config,
+)
 from ftkit.config.schema import Config, LoraConfig
 from ftkit.errors import UserError
-
-WEIGHTS_FILE = "adapter_model.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ update left, while the main thread is still in a step that will never be applied
 
 import contextlib
 import dataclasses
+import gc
 import shutil
 import threading
 import time
@@ -76,7 +77,7 @@ class Checkpointer:
         run.output.begin(run.config, self.plan, run.checkpoint)
         run.world.watch.on_stop(self._stop)
         run.world.wait_for_all()
-        with run.world.watch.catching_signals():
+        with run.world.watch.catching_signals(), _short_collections():
             try:
                 yield
             except Exception:
@@ -164,3 +165,14 @@ class Checkpointer:
         if self._latest.resolve().parent.parent != self.run.output.folder.resolve():
             again = f"resume={self._latest} and another output_dir"
         return f"Step {self._saved.step} is saved in {self._latest}. To continue, repeat the command with {again}"
+
+
+@contextlib.contextmanager
+def _short_collections() -> Iterator[None]:
+    """A save's many small objects set off Python's collector, which would halt all threads to walk every library."""
+    gc.collect(1)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
