@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ftkit.adapters.lora import trainable_parameters
 from ftkit.config.schema import OptimizerConfig
@@ -99,7 +98,7 @@ def placements_after_three_steps(overrides):
         optimizer = build_optimizer(stepper.parameters, OptimizerConfig(lr=0.01), "fused")
         for _ in range(3):
             stepper.gradients(examples)
-            optimizer.step()
+            optimizer.step(0.01)
             optimizer.zero_grad()
         assert all(isinstance(each, DTensor) for each in stepper.network.parameters())
         found = trainable_parameters(stepper.network)
@@ -123,14 +122,18 @@ class Waits(TorchFunctionMode):
 
     def __init__(self):
         super().__init__()
-        self.on_device, self.count = WeakIdKeyDictionary(), 0
+        self.count = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        if any(each.requires_grad or isinstance(each, torch.nn.Parameter) or each in self.on_device for each in inputs):
+        if any(
+            each.requires_grad or isinstance(each, torch.nn.Parameter) or hasattr(each, "on_device") for each in inputs
+        ):
             self.count += getattr(function, "__name__", "") in self.READS
-            self.on_device.update({each: True for each in tree_leaves(result) if isinstance(each, torch.Tensor)})
+            for each in tree_leaves(result):
+                if isinstance(each, torch.Tensor):
+                    each.on_device = True
         return result
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ftkit.adapters.lora import ExpertLora, Lora, TokenRows, adapters_of
 from ftkit.adapters.projection import Projection
-from ftkit.adapters.targets import matching
+from ftkit.adapters.targets import EXPERT_MATRICES, matching
 from ftkit.config.schema import LoraConfig
 from ftkit.errors import UserError
 from ftkit.runtime.shards import fill
@@ -61,15 +61,12 @@ def _shortest_names(model: nn.Module, linears: list[str]) -> list[str]:
     """Bare names such as `q_proj` where they select the same layers, and whole paths elsewhere."""
     modules = dict(model.named_modules())
     # PEFT reads a bare `gate_proj` as a wish to adapt the fused experts too.
-    paths = [*modules, *(f"{name}.{leaf}" for name in modules if name.endswith("experts") for leaf in _MLP_NAMES)]
+    paths = [*modules, *(f"{name}.{leaf}" for name in modules if name.endswith("experts") for leaf in EXPERT_MATRICES)]
     names = []
     for leaf in sorted({name.rpartition(".")[2] for name in linears}):
         wanted = matching([leaf], linears)
         names += [leaf] if set(matching([leaf], paths)) == set(wanted) else wanted
     return names
-
-
-_MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
 
 
 def refuse_other_variants(peft: Mapping[str, Any], where: str) -> None:

@@ -10,6 +10,9 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from ftkit.config.schema import LoraConfig, ModelConfig
 from ftkit.errors import UserError, nearest
 
+# The names by which users and PEFT refer to the matrices of fused experts.
+EXPERT_MATRICES = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -31,17 +34,17 @@ class Targets:
 
 def choose_targets(lora: LoraConfig, model: ModelConfig, found: Candidates, tokens: Sequence[int] = ()) -> Targets:
     experts = found.experts if lora.experts else ()
-    vision = found.vision if model.vision_encoder == "lora" else ()
     projector = found.projector if model.projector == "lora" else ()
-    if lora.target_modules == "all-linear":
-        linears = found.language + vision
-    else:
-        patterns = [lora.target_modules] if isinstance(lora.target_modules, str) else [[n] for n in lora.target_modules]
-        matched = {name for pattern in patterns for name in _match(pattern, found, found.language + vision, experts)}
-        linears = tuple(name for name in found.language + vision if name in matched)
+    linears = found.language + (found.vision if model.vision_encoder == "lora" else ())
+    if (wanted := lora.target_modules) != "all-linear":
+        # The experts' matrices are no modules, and `lora.experts` decides on them. Naming them is no mistake.
+        adaptable = [*linears, *projector, *(f"{path}.{name}" for path in experts for name in EXPERT_MATRICES)]
+        patterns = [wanted] if isinstance(wanted, str) else [[name] for name in wanted]
+        matched = {name for pattern in patterns for name in _match(pattern, adaptable, found)}
+        linears = tuple(name for name in linears if name in matched)
     if not set(linears) & set(found.language) and not experts:
         raise UserError("lora.target_modules leaves nothing in the language model to train.")
-    return Targets(linears + tuple(name for name in projector), experts, tuple(tokens))
+    return Targets(linears + projector, experts, tuple(tokens))
 
 
 def matching(pattern: str | list[str], names: Collection[str]) -> list[str]:
@@ -50,9 +53,7 @@ def matching(pattern: str | list[str], names: Collection[str]) -> list[str]:
     return [name for name in names if check_target_module_exists(config, name)]
 
 
-def _match(
-    pattern: str | list[str], found: Candidates, open_layers: tuple[str, ...], experts: Sequence[str]
-) -> list[str]:
+def _match(pattern: str | list[str], adaptable: list[str], found: Candidates) -> list[str]:
     shown = pattern if isinstance(pattern, str) else pattern[0]
     if isinstance(pattern, str) and pattern.isidentifier():
         pattern = [pattern]  # `target_modules=q_proj` can only mean the name
@@ -60,17 +61,13 @@ def _match(
         refused = dict(found.refused)
         for name in matching(pattern, refused):
             raise UserError(f"lora.target_modules: {shown} matches {name}, which takes no adapter: {refused[name]}.")
-        matched = matching(pattern, open_layers)
     except re.error as error:
         raise UserError(f"lora.target_modules={shown} is not a regular expression: {error}.") from error
-    # The experts' matrices are no modules, and `lora.experts` decides on them. Naming them is no mistake.
-    in_experts = [
-        f"{path}.{name}" for path in experts for name in ("gate_proj", "up_proj", "down_proj", "gate_up_proj")
-    ]
-    if matched or matching(pattern, in_experts + list(found.projector)):
+    if matched := matching(pattern, adaptable):
         return matched
-    if matching(pattern, found.vision):
-        raise UserError(f"lora.target_modules: {shown} matches only the vision encoder. Set model.vision_encoder=lora.")
-    advice = nearest(shown, {name.rpartition(".")[2] for name in open_layers})
+    for key, frozen in (("vision_encoder", found.vision), ("projector", found.projector)):
+        if matching(pattern, frozen):
+            raise UserError(f"lora.target_modules: {shown} matches only frozen layers. Set model.{key}=lora.")
+    advice = nearest(shown, {name.rpartition(".")[2] for name in adaptable})
     listed = f" For a list, write [{shown}]." if "," in shown else ""
     raise UserError(f"lora.target_modules: {shown} matches no linear layer of this model. {advice}{listed}")

@@ -14,8 +14,8 @@ from ftkit.checkpoint.adapter_files import WEIGHTS_FILE
 from ftkit.checkpoint.sharded_files import Shard, ShardReader
 from ftkit.config.manifest import Damaged, Manifest, checkpoints_in, read_manifest
 from ftkit.errors import UserError
+from ftkit.parallel.shard_optimizer import ShardOptimizer
 from ftkit.runtime import log
-from ftkit.runtime.shards import local
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -74,7 +74,7 @@ def prune(run: Path, newest: int, keep: int) -> None:
 
 
 @torch.no_grad()
-def load_optimizer(folder: Path, optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> None:
+def load_optimizer(folder: Path, optimizer: ShardOptimizer, parameters: Mapping[str, nn.Parameter]) -> None:
     """Only what has been learned. Rates and decays come from the config, which may have changed."""
     if not (folder / "optimizer").is_dir():  # plain SGD has no state
         return
@@ -82,13 +82,12 @@ def load_optimizer(folder: Path, optimizer: torch.optim.Optimizer, parameters: M
         reader, shards = ShardReader(folder / "optimizer"), {}
         for key in reader.stored:
             name, _, kind = key.rpartition(".")
-            parameter = parameters[name]
+            place = Shard.of(parameters[name])
             if kind == "step":  # a fused kernel counts on the device
-                value = torch.zeros((), device=local(parameter).device if optimizer.defaults["fused"] else "cpu")
+                shards[key] = Shard.of(torch.zeros((), device=place.values.device if optimizer.fused else "cpu"))
             else:
-                value = torch.zeros_like(parameter)
-            optimizer.state[parameter][kind] = value
-            shards[key] = Shard.of(value)
+                shards[key] = place._replace(values=torch.zeros_like(place.values))
+            optimizer.state_of(parameters[name])[kind] = shards[key].values
         reader.read_into(shards)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise Damaged(folder, f"its optimizer state does not fit its adapter ({error})") from error

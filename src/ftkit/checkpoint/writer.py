@@ -19,7 +19,7 @@ from ftkit.checkpoint.sharded_files import Shard, ShardReader, write_shards
 from ftkit.checkpoint.stored import METRICS_FILE, file_checksum, is_whole, prune
 from ftkit.config.manifest import MANIFEST_FILE, Manifest, checkpoint_name, manifest_text
 from ftkit.errors import UserError
-from ftkit.runtime.shards import local
+from ftkit.parallel.shard_optimizer import ShardOptimizer
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Snapshot:
 
 @torch.no_grad()
 def take_snapshot(
-    manifest: Manifest, metrics: list[str], parameters: Mapping[str, nn.Parameter], optimizer: torch.optim.Optimizer
+    manifest: Manifest, metrics: list[str], parameters: Mapping[str, nn.Parameter], optimizer: ShardOptimizer
 ) -> Snapshot:
     """Copies of this rank's shards, with no collective. A forward or backward pass may be running meanwhile."""
     devices = set()
@@ -45,9 +45,9 @@ def take_snapshot(
     for name, parameter in parameters.items():
         place = Shard.of(parameter)
         weights[name] = place._replace(values=on_host(place.values))
-        for kind, value in optimizer.state.get(parameter, {}).items():
+        for kind, value in optimizer.state_of(parameter).items():
             shard = place if value.ndim else Shard.of(value)  # a count of steps is no shard of the parameter
-            learned[f"{name}.{kind}"] = shard._replace(values=on_host(local(value)))
+            learned[f"{name}.{kind}"] = shard._replace(values=on_host(value))
     for device in devices - {torch.device("cpu")}:
         torch.accelerator.current_stream(device).synchronize()
     return Snapshot(manifest, list(metrics), weights, learned)

@@ -16,6 +16,8 @@ TP, EP = "tp", "ep"
 class Meshes:
     layout: Layout
     data_rank: int  # which of the step's shares this rank takes
+    dense: DeviceMesh
+    experts: DeviceMesh | None
     fsdp: DeviceMesh  # shards the dense weights, over dp_shard × cp
     tp: DeviceMesh | None
     cp: DeviceMesh | None
@@ -44,6 +46,8 @@ def build_meshes(layout: Layout, device_type: str, timeout: timedelta) -> Meshes
     return Meshes(
         layout=layout,
         data_rank=dist.get_rank() // (layout.cp * layout.tp),
+        dense=dense,
+        experts=experts,
         fsdp=outer(dense, TP),
         tp=dense[TP] if layout.tp > 1 else None,
         cp=view(data=layout.data_parallel, cp=layout.cp, tp=layout.tp)["cp"] if layout.cp > 1 else None,

@@ -37,6 +37,8 @@ class MemoryModel:
         block = sizes.largest_block * self.gathered // sizes.parameters
         # The block that runs, the next one, and the buffer that it arrives in.
         in_use = sizes.embedding_parameters * self.element // layout.tp + 3 * block
+        if self.fast and layout.dp_shard * layout.cp == 1 and not layout.cpu_offload:
+            in_use = 3 * block if sizes.experts and layout.ep < layout.tp else 0  # the others are read in place
         adapters = self.lora_rank * sizes.adapter_widths
         trained = adapters * 16 // layout.shards + adapters * 4 // min(
             layout.tp, layout.ep if sizes.experts else layout.tp

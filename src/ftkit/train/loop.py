@@ -86,11 +86,9 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
 
 
 def _update(state: TrainState, result: StepResult, rate: float, max_grad_norm: float | None) -> None:
-    for group in state.optimizer.param_groups:
-        group["lr"] = rate
     if result.count:
         clip(state.parameters.values(), result.grad_norm, max_grad_norm)
-        state.optimizer.step()
+        state.optimizer.step(rate)
     else:
         log.warn(f"Step {state.progress.step + 1} has nothing to learn from, and changes nothing.")
     state.optimizer.zero_grad()

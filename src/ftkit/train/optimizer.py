@@ -1,26 +1,24 @@
 """The optimizer, and the learning rate as a function of the step."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ftkit.config.schema import Config, OptimizerConfig
+from ftkit.parallel.shard_optimizer import ShardOptimizer
 from ftkit.plan.plan import Plan
 
 
-def build_optimizer(parameters: Sequence[Any], config: OptimizerConfig, implementation: str) -> torch.optim.Optimizer:
-    # A `foreach` or `fused` kernel takes the DTensors of one mesh at a time.
-    by_mesh = defaultdict(list)
-    for parameter in parameters:
-        by_mesh[parameter.device_mesh].append(parameter)
-    groups = [{"params": members} for members in by_mesh.values()]
+def build_optimizer(parameters: Sequence[Tensor], config: OptimizerConfig, implementation: str) -> ShardOptimizer:
     options: dict[str, Any] = {"fused": True} if implementation == "fused" else {"foreach": implementation == "foreach"}
+    options |= {"lr": config.lr, "weight_decay": config.weight_decay}
     if config.name == "sgd":
-        return torch.optim.SGD(groups, config.lr, weight_decay=config.weight_decay, **options)
-    return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay, **options)
+        return ShardOptimizer(parameters, partial(torch.optim.SGD, **options))
+    return ShardOptimizer(parameters, partial(torch.optim.AdamW, betas=config.betas, eps=config.eps, **options))
 
 
 def scheduled_rate(config: Config, plan: Plan, done: int) -> float:

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from ftkit.config.manifest import Progress
 from ftkit.models.network import Network
+from ftkit.parallel.shard_optimizer import ShardOptimizer
 
 
 @dataclass
 class TrainState:
     network: Network
     parameters: dict[str, nn.Parameter]  # the trainable ones, under names that no layout changes
-    optimizer: torch.optim.Optimizer
+    optimizer: ShardOptimizer
     progress: Progress = field(default_factory=Progress)

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import register_flop_formula
 from ftkit.models.attention.spans import Reach, Scores, Situation, Spans, index_spans
 
 # Short blocks skip most of the masked half of the scores, and stay in a CPU's cache.
-_CPU_QUERIES, _ACCELERATOR_QUERIES = 96, 512
+_CPU_QUERIES, _ACCELERATOR_QUERIES = 64, 512
 
 
 def prepare(situation: Situation, reach: Reach) -> Spans:
@@ -24,6 +24,7 @@ def prepare(situation: Situation, reach: Reach) -> Spans:
 
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scores: Scores) -> Tensor:
     ends = (spans.query_ends, spans.key_ends, spans.key_index)
+    value = value.contiguous()  # as a view, it would keep the queries and keys of its fused projection alive
     return eager_attention(query, key, value, scores.sinks, *ends, scores.scale, scores.window, scores.softcap)[0]
 
 
