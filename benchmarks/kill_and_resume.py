@@ -137,6 +137,7 @@ def main() -> None:
             left = sorted(each.name for each in output.glob("checkpoints/*"))
             wait_for(bool, ranks := start(output, size))
             same = not any(rank.exitcode for rank in ranks) and outcome(output) == outcome(folder / f"unbroken{size}")
+            same &= "is damaged" not in output.with_suffix(".log").read_text()  # a kill must leave none to skip
             identical, in_a_save = identical + same, in_a_save + hit
             print(f"{number + 1:>3}  ranks {size}  {'identical' if same else 'DIFFERENT'}  left: {left}", flush=True)
             if not same:

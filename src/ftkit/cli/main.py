@@ -10,6 +10,7 @@ COMMANDS = {
     "run": "train in this process; under torchrun, use -m ftkit.run",
     "prepare": "download the model and tokenise the data, with no GPU",
     "data": "show the examples and which of their tokens are trained",
+    "doctor": "check this machine's kernels, compiler and collectives",
 }
 
 

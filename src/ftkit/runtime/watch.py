@@ -105,10 +105,12 @@ class Watch:
         return self._maxima(number)[0]
 
     def _maxima(self, *numbers: int) -> list[int]:
-        tensor = torch.tensor(numbers, device="cpu")
-        if self._group is not None:
-            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
-        return tensor.tolist()
+        if self._group is None:
+            return list(numbers)
+        # Not all_reduce: in its ring, only the neighbours of a rank that has died would notice.
+        sent = torch.tensor([numbers] * dist.get_world_size(self._group), device="cpu")
+        dist.all_to_all_single(received := torch.empty_like(sent), sent, group=self._group)
+        return received.amax(0).tolist()
 
     def _ring(self) -> None:
         with contextlib.suppress(OSError):
