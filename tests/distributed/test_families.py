@@ -3,9 +3,11 @@
 import warnings
 
 import pytest
+import torch
 
 from ftkit.errors import UserError
 from tests.support import oracle
+from tests.support.building import stepper_for
 from tests.support.zoo import LISTED, UNLISTED
 
 QUICK = ("gemma2", "phi3", "gpt_oss", "mixtral", "gpt2", "mamba", "cohere", "olmo2")
@@ -37,16 +39,30 @@ def test_any_other_family_trains_correctly(cases, family):
 
 
 @pytest.mark.parametrize(
-    "family", families(["cohere", "granite", "smollm3", "phi", "starcoder2", "gpt_neox", "qwen2_moe"])
+    "family", families(["cohere", "granite", "smollm3", "phi", "starcoder2", "gpt_neox", "qwen2_moe", "helium"])
 )
 def test_an_unlisted_family_is_split_by_its_own_tp_plan(cases, family):
     cases.check(family, 2, "parallel.tp=2", "train.self_check=fallback")
 
 
-@pytest.mark.parametrize("family", families(["gpt2", "mamba", "olmo2", "bloom", "jamba"]))
+@pytest.mark.parametrize("family", families(["gpt2", "mamba", "olmo2", "bloom", "jamba", "gemma4"]))
 def test_tp_is_refused_where_it_would_be_wrong(cases, family):
     with pytest.raises(UserError, match=r"parallel\.tp=2 cannot split this model"):
         cases.train(family, 2, "parallel.tp=2", "train.self_check=fallback")
+
+
+def router_tensors(overrides):
+    with stepper_for(overrides) as (stepper, examples):
+        assert stepper.gradients(examples).finite
+        return {name: each for name, each in stepper.network.model.named_buffers() if ".gate." in name}
+
+
+def test_what_transformers_keeps_in_float32_is_not_rounded(cases):
+    ours, _ = cases.ranks.run(2, router_tensors, cases.overrides("ernie4_5_moe", "model.dtype=bfloat16"))
+    theirs = oracle.load_base(cases.model("ernie4_5_moe"), torch.bfloat16).state_dict()
+    theirs = {name: each for name, each in theirs.items() if each.dtype == torch.float32}
+    assert theirs and ours.keys() == theirs.keys()
+    assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
 
 
 @pytest.mark.parametrize("family", families(["gpt_oss", "gemma2", "mistral"]))

@@ -8,7 +8,7 @@ import transformers
 
 from tests.support.zoo import model_class
 
-_NEVER = ("router", "gate", "shared_expert_gate", "lm_head", "embed_out", "dt_proj", "project_in", "project_out")
+_NEVER = ("router", "gate", "shared_expert_gate", "lm_head", "embed_out", "dt_proj")
 
 
 @dataclass
@@ -65,7 +65,7 @@ def mean_loss(model, rows):
 
 def train(base, adapter, rows, steps, batch_size, optimizer="adamw", lr=1e-2, max_grad_norm=0.5, weight_decay=0.1):
     """Rows in file order, at a constant rate."""
-    model = load_adapted(base, adapter, is_trainable=True)
+    model = load_adapted(base, adapter, is_trainable=True).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # With the default epsilon, AdamW turns the rounding in a gradient near zero into a whole step.
     kind = {"adamw": lambda *a, **k: torch.optim.AdamW(*a, eps=1e-4, **k), "sgd": torch.optim.SGD}[optimizer]

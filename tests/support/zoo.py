@@ -37,6 +37,15 @@ _LLAMA4_VISION = _VISION | {
     "projector_input_dim": 32,
     "projector_output_dim": 32,
 }
+_SHARED_KEYS = _BASE | {
+    "head_dim": 8,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
 _MAMBA = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}
 
 # Name: model type and settings.
@@ -63,6 +72,13 @@ LISTED = {
     "gemma3_vision": (
         "gemma3",
         {"text_config": _GEMMA3, "vision_config": _VISION | {"intermediate_size": 32}, "mm_tokens_per_image": 4},
+    ),
+    "mistral3": (
+        "mistral3",
+        {
+            "text_config": _BASE | {"model_type": "mistral", "head_dim": 8},
+            "vision_config": _VISION | {"intermediate_size": 32},
+        },
     ),
     "phi3": ("phi3", _BASE | {"sliding_window": 6}),
     "granitemoe": (
@@ -128,6 +144,18 @@ UNLISTED = {
             "shared_expert_intermediate_size": 32,
         },
     ),
+    # Its layers differ in their head size, and the last ones reuse the keys of earlier ones.
+    "gemma4": ("gemma4_text", _SHARED_KEYS | {"global_head_dim": 16}),
+    # In training it reads a linear layer's weight, and never calls the layer.
+    "gemma3n": ("gemma3n_text", _SHARED_KEYS | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]}),
+    # Its heads must add up to the hidden size.
+    "helium": ("helium", _BASE | {"head_dim": 8}),
+    # Its attention layers compute a mask of their own.
+    "doge": ("doge", _BASE),
+    # Its routers stay in float32.
+    "ernie4_5_moe": ("ernie4_5_moe", _BASE | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 16}),
+    # transformers' own sdpa and eager attention disagree on it.
+    "gemma_bidirectional": ("gemma", _BASE | {"head_dim": 8, "use_bidirectional_attention": True}),
 }
 
 

@@ -35,7 +35,10 @@ class WeightsInMemory:
 
 
 @torch.no_grad()
-def load_base_weights(model: nn.Module, weights: Weights) -> None:
+def load_base_weights(model: nn.Module, weights: Weights, required_buffers: Iterable[str] = ()) -> None:
+    """Any other buffer that the files lack keeps the value that the model computed."""
+    for name in required_buffers:
+        _require(name, weights)
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad:
@@ -53,6 +56,11 @@ def load_base_weights(model: nn.Module, weights: Weights) -> None:
     for name, buffer in model.named_buffers():
         if name in weights:
             buffer.copy_(weights.read(name, ()))
+
+
+def _require(name: str, weights: Weights) -> None:
+    if name not in weights:
+        raise UserError(f"The model's files have no {name}. They are incomplete, or not of the model in config.json.")
 
 
 def _stored_alias(aliases: list[str], weights: Weights) -> str:
@@ -73,10 +81,7 @@ def _read_shard(parameter: Tensor, rows: Iterable[Rows], weights: Weights) -> No
     step = max(1, _READ_ELEMENTS // math.prod(parameter.shape[1:]))
     offset = 0  # of the next run, in the whole parameter
     for name, start, stop in rows:
-        if name not in weights:
-            raise UserError(
-                f"The model's files have no {name}. They are incomplete, or not of the model in config.json."
-            )
+        _require(name, weights)
         first, last = max(own.start, offset), min(own.stop, offset + stop - start)
         for row in range(first, last, step):
             end = min(last, row + step)

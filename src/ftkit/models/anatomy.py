@@ -13,6 +13,8 @@ from ftkit.adapters.targets import Candidates
 from ftkit.config.adapter_defaults import PROJECTOR
 from ftkit.models.families import MIXER_INTERNALS, ROUTER_NAMES, Family, Style
 
+_LAYER_NUMBER = re.compile(r"(idx|index|_id|layer_num|layer_number)$")
+
 
 def path_of(model: nn.Module, module: nn.Module | None) -> str:
     return next(name for name, candidate in model.named_modules() if candidate is module)
@@ -53,6 +55,22 @@ def shardable_blocks(model: nn.Module) -> list[str]:
     ]
 
 
+def block_kinds(decoder: nn.Module) -> tuple[int, ...]:
+    """A number for each block. Blocks of one kind have the same parts, with the same switches on."""
+    numbers: dict[tuple[Any, ...], int] = {}
+    kinds = []
+    for path in block_paths(decoder):
+        parts = decoder.get_submodule(path).modules()
+        kinds.append(numbers.setdefault(tuple((type(part), *_switches(part)) for part in parts), len(numbers)))
+    return tuple(kinds)
+
+
+def _switches(module: nn.Module) -> Iterator[tuple[str, str | bool]]:
+    for name, value in vars(module).items():
+        if isinstance(value, str | int | float | None) and not _LAYER_NUMBER.search(name):
+            yield name, value if isinstance(value, str) else bool(value)
+
+
 def tower_paths(model: Any, decoder: str) -> list[str]:
     """The parts of a multimodal model that lie beside the way to its decoder and its head."""
     if model.config.get_text_config() is model.config:
@@ -85,7 +103,6 @@ def fused_experts(model: nn.Module, family: Family) -> Iterator[tuple[str, Any]]
 
 def candidates(model: Any, family: Family) -> Candidates:
     towers = tower_paths(model, decoder_path(model))
-    blocks = [path for path in block_paths(model) if not any(inside(path, tower) for tower in towers)]
     parts: dict[str, list[str]] = {"language": [], "projector": [], "vision": []}
     refused = []
     for name, module in model.named_modules():
@@ -99,7 +116,7 @@ def candidates(model: Any, family: Family) -> Candidates:
             refused.append((name, "the router stays frozen"))
         elif leaf in MIXER_INTERNALS and _is_mixer(model.get_submodule(parent)):
             refused.append((name, "a state-space layer reads its weight directly"))
-        elif is_linear(module) and (not blocks or any(inside(name, block) for block in blocks)):
+        elif is_linear(module):
             parts["language"].append(name)
     experts = tuple(name for name, _ in fused_experts(model, family))
     return Candidates(**{key: tuple(names) for key, names in parts.items()}, experts=experts, refused=tuple(refused))

@@ -1,6 +1,7 @@
 """What planning needs to know about a model, from its `config.json` alone."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,17 @@ from ftkit.adapters.targets import Candidates
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
 from ftkit.models import anatomy
-from ftkit.models.families import FAMILIES, TEXT_WRAPPERS, Family
+from ftkit.models.families import (
+    FAMILIES,
+    LOGIT_CAP,
+    LOGIT_DIVISOR,
+    LOGIT_MULTIPLIER,
+    PER_LAYER_SIZES,
+    TEXT_WRAPPERS,
+    Family,
+)
 from ftkit.models.skeleton import build_skeleton
+from ftkit.runtime import log
 from ftkit.runtime.hub import model_folder
 
 ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
@@ -30,8 +40,8 @@ class Sizes:
     layers: int
     hidden: int
     heads: int
-    kv_heads: int
-    head_size: int
+    kv_heads: int  # where layers differ, the greatest common divisor
+    head_size: int  # the largest
     experts: int
     experts_per_token: int
     projection_widths: int  # inputs and outputs of every matrix that one token passes through, over all layers
@@ -50,6 +60,7 @@ class ModelDescription:
     listed: bool
     sizes: Sizes
     candidates: Candidates
+    block_kinds: tuple[int, ...]
     attention_features: frozenset[str]  # what a backend must be able to do
     has_dropout: bool
     plain_because: str | None  # why the fast path cannot run this model
@@ -63,12 +74,15 @@ class ModelDescription:
 
 def describe_model(model: ModelConfig) -> ModelDescription:
     config = _read_config(model_folder(model), model.path)
+    if getattr(config.get_text_config(), "layerdrop", 0):
+        log.warn("The model's layerdrop is turned off: ranks that skip different layers cannot share their weights.")
+        config.get_text_config().layerdrop = 0.0
     return describe(_model_class(config, model.path), config)
 
 
 def describe(model_class: Any, config: Any) -> ModelDescription:
     text = config.get_text_config()
-    listed = text.model_type in FAMILIES and (text is config or config.model_type in TEXT_WRAPPERS)
+    listed = text.model_type in FAMILIES and (text is config or _passes_text_through(config))
     family = FAMILIES.get(text.model_type, Family())
     model = build_skeleton(model_class, config, torch.float32)
     decoder = anatomy.decoder_path(model)
@@ -92,12 +106,19 @@ def describe(model_class: Any, config: Any) -> ModelDescription:
         listed=listed,
         sizes=_measure(model, family, found),
         candidates=found,
+        block_kinds=anatomy.block_kinds(model.get_submodule(decoder)),
         attention_features=frozenset(name for name, present in features.items() if present),
         has_dropout=bool(dropouts),
-        plain_because=_fast_path_obstacle(model, listed, bool(attention)),
+        plain_because=_fast_path_obstacle(model, listed, list(attention.values())),
         unsplittable_because=f"no TP plan splits {unplanned[0]} by heads" if unplanned else None,
         rope_changes_after=_rope_threshold(text),
     )
+
+
+def _passes_text_through(wrapper: Any) -> bool:
+    """A wrapper has its own output head, which need not scale or cap the logits as its language model's would."""
+    rules = (getattr(wrapper.get_text_config(), key, None) for key in (LOGIT_MULTIPLIER, LOGIT_DIVISOR, LOGIT_CAP))
+    return wrapper.model_type in TEXT_WRAPPERS and not any(rules)
 
 
 def is_dropout_key(key: str, value: Any) -> bool:
@@ -133,6 +154,8 @@ def _read_config(folder: Path, shown: str) -> Any:
 def _model_class(config: Any, shown: str) -> Any:
     mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    if config.get_text_config() is not config:
+        classes.reverse()  # the causal class may expect the text config alone
     saved_as = config.architectures or ()
     if not classes or config.is_encoder_decoder or any(name.endswith("ForMaskedLM") for name in saved_as):
         raise UserError(f"model.path={shown} is a {config.model_type} model, which is not a causal language model.")
@@ -140,11 +163,18 @@ def _model_class(config: Any, shown: str) -> Any:
     return next((candidate for candidate in classes if candidate.__name__ in saved_as), classes[0])
 
 
-def _fast_path_obstacle(model: Any, listed: bool, attends: bool) -> str | None:
+def _fast_path_obstacle(model: Any, listed: bool, attention: list[nn.Module]) -> str | None:
     text, decoder = model.config.get_text_config(), model.get_submodule(anatomy.decoder_path(model))
     kinds = set(getattr(text, "layer_types", None) or ())
-    if not attends or kinds - set(ATTENTION_KINDS) or any(isinstance(part, nn.Conv1d) for part in decoder.modules()):
+    convolves = any(isinstance(part, nn.Conv1d) for part in decoder.modules())
+    if not attention or convolves:
         return "it has layers that carry a state from token to token"
+    if others := sorted(kinds - set(ATTENTION_KINDS)):
+        return f"it has layers of type {others[0]}"
+    if not all(getattr(each, "is_causal", True) for each in (text, *attention)):
+        return "it has attention layers that are not causal"
+    if varying := sorted((text.per_layer_attributes or set()) - PER_LAYER_SIZES):
+        return f"its {varying[0]} differs from layer to layer"
     if listed:
         return None
     if not model._supports_attention_backend:
@@ -170,8 +200,14 @@ def _measure(model: Any, family: Family, found: Candidates) -> Sizes:
     def count(*modules: nn.Module) -> int:
         return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
 
+    def by_layer(*keys: str, default: int) -> list[int]:
+        return [
+            next((value for key in keys if type(value := getattr(layer, key, None)) is int), default)
+            for layer in (text.per_layer_config if text.is_heterogeneous else [text])
+        ]
+
     def number(*keys: str, default: int) -> int:
-        return next((value for key in keys if type(value := getattr(text, key, None)) is int), default)
+        return max(by_layer(*keys, default=default))
 
     text = model.config.get_text_config()
     banks = [bank for _, bank in anatomy.fused_experts(model, family)]
@@ -191,7 +227,7 @@ def _measure(model: Any, family: Family, found: Candidates) -> Sizes:
         layers=layers,
         hidden=hidden,
         heads=heads,
-        kv_heads=number("num_key_value_heads", default=heads),
+        kv_heads=math.gcd(*by_layer("num_key_value_heads", default=heads)),
         head_size=number("head_dim", default=hidden // heads),
         experts=experts,
         experts_per_token=per_token,

@@ -60,7 +60,10 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 # Multimodal models that hand text to their language model unchanged, so that its twin speaks for them.
-TEXT_WRAPPERS = ("llama4", "gemma3")
+TEXT_WRAPPERS = ("llama4", "gemma3", "mistral3", "llava")
+
+# Config keys that may differ from layer to layer on the fast path, which reads them from the layers themselves.
+PER_LAYER_SIZES = frozenset({"head_dim", "num_key_value_heads", "intermediate_size"})
 
 # Config keys by which families scale or cap their logits.
 LOGIT_MULTIPLIER, LOGIT_DIVISOR, LOGIT_CAP = "logit_scale", "logits_scaling", "final_logit_softcapping"

@@ -1,8 +1,10 @@
 """Putting our layers, and the adapters, in the place of a skeleton's own. Every path in the model stays valid."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from ftkit.adapters.lora import Lora, TokenRows
@@ -13,7 +15,7 @@ from ftkit.models import anatomy
 from ftkit.models.description import ModelDescription
 from ftkit.models.experts import Experts, SparseMoe
 from ftkit.models.families import SHARED_INPUTS, Family
-from ftkit.models.vocabulary import OutputHead, TokenEmbedding
+from ftkit.models.vocabulary import OutputHead, TokenEmbedding, VocabularyTable
 
 
 def attach_adapters(model: Any, description: ModelDescription, targets: Targets, lora: LoraConfig, fast: bool) -> None:
@@ -29,6 +31,31 @@ def attach_adapters(model: Any, description: ModelDescription, targets: Targets,
             model.set_submodule(path, projection.part(index))
     if fast:
         _replace_vocabulary(model, targets.tokens)
+
+
+def keep_in_float32(model: Any, dtype: torch.dtype, towers: list[str]) -> list[str]:
+    """Hold in float32 what transformers would: routers' weights and biases, and a state's rate of decay.
+
+    FSDP casts every parameter, so these small ones become buffers, whole on each rank. Returns their names.
+    """
+    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    moved = []
+    for path, module in model.named_modules() if dtype != torch.float32 else ():
+        ours = isinstance(module, Projection | Experts | VocabularyTable)
+        if ours or module is model.get_output_embeddings() or any(anatomy.inside(path, each) for each in towers):
+            continue
+        for leaf, tensor in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            name = f"{path}.{leaf}".lstrip(".")
+            wide = tensor.dtype == torch.float32 or any(re.search(pattern, name) for pattern in patterns)
+            if not wide or tensor.requires_grad or not tensor.is_floating_point():
+                continue
+            if leaf in module._buffers:
+                module._buffers[leaf] = tensor.float()
+            else:
+                delattr(module, leaf)
+                module.register_buffer(leaf, torch.zeros(tensor.shape, dtype=torch.float32))
+                moved.append(name)
+    return moved
 
 
 def _groups(model: nn.Module, paths: list[str], fuse: bool) -> Iterator[list[str]]:

@@ -11,6 +11,7 @@ from ftkit.adapters.projection import Projection
 from ftkit.errors import UserError
 from ftkit.models.anatomy import inside
 from ftkit.models.experts import Experts
+from ftkit.runtime import log
 
 
 def verify_model(model: nn.Module, device: torch.device) -> None:
@@ -32,9 +33,15 @@ def verify_model(model: nn.Module, device: torch.device) -> None:
 
 def verify_gradients(model: nn.Module, off_the_path: Sequence[str]) -> None:
     """After a backward pass. Adapters inside the modules `off_the_path` may have been passed by."""
-    for name, parameter in trainable_parameters(model):
-        if parameter.grad is None and not any(inside(name, path) for path in off_the_path):
-            raise UserError(
-                f"The adapter {name} got no gradient: the model does not call that layer on text. "
-                "Set lora.target_modules to leave it out."
-            )
+    reached = {
+        name: parameter.grad is not None
+        for name, parameter in trainable_parameters(model)
+        if not any(inside(name, path) for path in off_the_path)
+    }
+    if not (missed := [name for name in reached if not reached[name]]):
+        return
+    finding = f"{missed[0]} and {len(missed) - 1} more of the adapters' {len(reached)} tensors got no gradient"
+    if not any(reached.values()):
+        raise UserError(f"{finding}: the model calls none of their layers on text. Change lora.target_modules.")
+    # Some models keep layers that they never call, or only read the weights of. PEFT adapts those to no effect too.
+    log.warn(f"{finding}, and stay as they are: the model does not call their layers while it trains on text.")

@@ -13,6 +13,7 @@ from ftkit.models.families import Family
 from ftkit.runtime.collectives import Group
 
 IMPLEMENTATION = "ftkit"
+_HARMLESS = ("position_ids", "cache_position")  # they reach the attention only because all keyword arguments do
 
 
 class LayerRule(NamedTuple):
@@ -62,15 +63,21 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
-    ftkit_context: Context,
+    ftkit_context: Context | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
+    # On the twin, these send the model to the plain path, even if they would change only much longer examples.
+    if ftkit_context is None:
+        raise NotImplementedError("its layers hand no keyword arguments on to their attention")
+    for name, given in {"attention_mask": attention_mask, **others}.items():
+        if isinstance(given, Tensor) and name not in _HARMLESS:
+            raise NotImplementedError(f"its attention layers bring their own {name}")
     context, rule = ftkit_context, module.ftkit_rule
     assert isinstance(rule, LayerRule)
     # A norm or a rotation in float32 may have widened the queries and keys. No kernel gets mixed dtypes.
