@@ -10,12 +10,14 @@ from ftkit.config.schema import LoraConfig
 from ftkit.models import anatomy
 from ftkit.models.attention.interface import take_over_attention
 from ftkit.models.description import ModelDescription
+from ftkit.models.experts import Experts
 from ftkit.models.network import FastPath, Network
 from ftkit.models.skeleton import build_skeleton
-from ftkit.models.surgery import attach_adapters
+from ftkit.models.surgery import attach_adapters, keep_in_float32
 from ftkit.parallel import fsdp
 from ftkit.parallel.buffers import allocate_parameters, copy_buffers
 from ftkit.parallel.compilation import compile_blocks
+from ftkit.parallel.graph_replay import prepare_for_replay
 from ftkit.parallel.mesh import Meshes, group_of
 from ftkit.parallel.placement import place
 from ftkit.parallel.recomputation import enable_activation_checkpointing, require_embedding_gradients
@@ -51,11 +53,15 @@ def build(
 
     # 2. Adapters.
     attach_adapters(model, description, plan.targets, lora, plan.fast)
+    in_float32 = keep_in_float32(model, plan.dtype, towers)
     if isinstance(start, StoredAdapter):
         check_fit(model, {key: tuple(tensor.shape) for key, tensor in start.tensors.items()}, start.where)
 
     # 3. Base weights and adapters, placed from one table.
     place(model, regions, description.family, meshes)
+    for experts in model.modules():
+        if isinstance(experts, Experts) and plan.grouped_kernel:
+            experts.use_kernel_if_any(device, plan.dtype)
 
     # 4, 5. Compile each block, and recompute it. With the hook, the first block needs no graph of its own.
     if plan.compile:
@@ -69,10 +75,12 @@ def build(
     copy_buffers(model, device)
     units = [*blocks.values(), *(model.get_submodule(path) for path in towers)]
     fsdp.shard(network, units, plan, meshes)
+    if plan.compile == "reduce-overhead" and plan.keep_gathered:
+        prepare_for_replay(model.get_submodule(decoder), text_blocks, device, plan.dtype)
 
     # 8. Each rank reads its own slices.
     allocate_parameters(network, torch.device("cpu") if plan.layout.cpu_offload else device)
-    load_base_weights(model, weights)
+    load_base_weights(model, weights, in_float32)
 
     # 9. The adapters' values.
     if isinstance(start, StoredAdapter):

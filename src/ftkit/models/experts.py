@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ftkit.adapters.lora import ExpertLora
 from ftkit.config.schema import LoraConfig
-from ftkit.models.grouped_matmul import ALIGNMENT, grouped_matmul
+from ftkit.models.grouped_matmul import ALIGNMENT, group_ends, grouped_matmul, has_kernel
 from ftkit.runtime.shards import local
 
 MATRICES = ("gate_up_proj", "down_proj")
@@ -31,6 +31,7 @@ class Experts(nn.Module):
         self.inputs_first = scales_input or bank.is_transposed  # [experts, in, out]
         self.dropout = lora.dropout if lora else 0.0
         self.dispatch: Dispatch | None = None
+        self.uses_kernel = False  # else a loop over the experts
         self.loras = nn.ModuleDict()
         # PEFT wraps the bank once for each matrix, so the first ends up inside the second.
         for name, stored_as in zip(MATRICES, (f"{path}.base_layer", path), strict=True) if lora else ():
@@ -39,6 +40,9 @@ class Experts(nn.Module):
             self.loras[name] = ExpertLora(
                 f"{path}.{name}", (count, inputs, outputs), cast(LoraConfig, lora), stored_as, mirrored
             )
+
+    def use_kernel_if_any(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.uses_kernel = all(has_kernel(device, dtype, self._matrix(name).shape) for name in MATRICES)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         tokens, per_token = top_k_index.shape
@@ -61,22 +65,22 @@ class Experts(nn.Module):
         return unsorted.sum(1).to(hidden_states.dtype)
 
     def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
-        ends = counts.cumsum(0, dtype=torch.int32)
-        gate_up = self._project("gate_up_proj", rows, ends)
+        ends = group_ends(counts, self.uses_kernel)
+        gate_up = self._project("gate_up_proj", rows, counts, ends)
         if self.scales_input:
             gate, up = gate_up.chunk(2, dim=-1)
-            return self._project("down_proj", up * self.bank.act_fn(gate), ends)
-        return self._project("down_proj", self.bank._apply_gate(gate_up), ends)
+            return self._project("down_proj", up * self.bank.act_fn(gate), counts, ends)
+        return self._project("down_proj", self.bank._apply_gate(gate_up), counts, ends)
 
     def _matrix(self, name: str) -> Tensor:
         matrix = local(getattr(self, name))
         return matrix if self.inputs_first else matrix.mT
 
-    def _project(self, name: str, rows: Tensor, ends: Tensor) -> Tensor:
+    def _project(self, name: str, rows: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
         output = grouped_matmul(rows, self._matrix(name), ends)
         if (bias := getattr(self, f"{name}_bias")) is not None:
-            places = torch.arange(rows.shape[0], device=rows.device, dtype=ends.dtype)
-            output = output + local(bias).index_select(0, torch.bucketize(places, ends, right=True))
+            places = torch.arange(rows.shape[0], device=rows.device)
+            output = output + local(bias).index_select(0, torch.bucketize(places, counts.cumsum(0), right=True))
         if name not in self.loras:
             return output
         lora = cast(ExpertLora, self.loras[name])

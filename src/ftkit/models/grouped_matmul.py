@@ -1,5 +1,6 @@
 """Rows sorted by expert, each multiplied by its own expert's matrix."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,10 +10,26 @@ from torch.utils.flop_counter import register_flop_formula
 from ftkit.runtime.device import matmul_dtype
 
 ALIGNMENT = 8  # elements: the kernel needs strides of 16 bytes
+_MOST_GROUPS = 1023
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype, shape: Sequence[int] = (1,)) -> bool:
+    """For matrices of `shape`, experts first. On other GPUs torch loops too, and waits for the device in each call."""
+    if shape[0] > _MOST_GROUPS or any(width % ALIGNMENT for width in shape[1:]):
+        return False
+    if device.type == "cuda":
+        hopper_or_blackwell = torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+        return hopper_or_blackwell and dtype == torch.bfloat16
+    return device.type == "cpu" and matmul_dtype(torch.empty(0, dtype=dtype, device=device)) == dtype
+
+
+def group_ends(counts: Tensor, for_kernel: bool) -> Tensor:
+    """The kernel reads int32 on the device. The loop reads int64 on the host, and so waits once for a whole layer."""
+    return counts.cumsum(0, dtype=torch.int32) if for_kernel else counts.cumsum(0).cpu()
 
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """[n, in] by [experts, in, out]. Expert e has the rows up to `ends[e]`, and the last end is n."""
+    """[n, in] by [experts, in, out]. Expert e has the rows up to `ends[e]`, as `group_ends` gives them."""
     return _GroupedMatmul.apply(rows, matrices, ends)
 
 
@@ -32,12 +49,8 @@ class _GroupedMatmul(torch.autograd.Function):
         )
 
 
-def _has_kernel(rows: Tensor, width: int) -> bool:
-    if not len(rows) or rows.shape[1] % ALIGNMENT or width % ALIGNMENT or matmul_dtype(rows) != rows.dtype:
-        return False
-    if rows.device.type == "cuda":
-        return torch.version.hip is None and torch.cuda.get_device_capability(rows.device) >= (8, 0)
-    return rows.device.type == "cpu"
+def _takes_kernel(rows: Tensor, ends: Tensor) -> bool:
+    return ends.dtype == torch.int32 and len(rows) > 0
 
 
 def _bounds(ends: Tensor) -> list[slice]:
@@ -46,9 +59,10 @@ def _bounds(ends: Tensor) -> list[slice]:
 
 
 # Operators of our own hide from the compiler both the loop and the kernel's lack of float32 there.
-@torch.library.custom_op("ftkit::multiply_groups", mutates_args=())
+# The loop reads the host, which a CUDA graph cannot record.
+@torch.library.custom_op("ftkit::multiply_groups", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def multiply_groups(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if _has_kernel(rows, matrices.shape[2]):
+    if _takes_kernel(rows, ends):
         return torch.nn.functional.grouped_mm(rows.contiguous(), matrices, offs=ends)
     dtype = matmul_dtype(rows)
     output = rows.new_empty(len(rows), matrices.shape[2])
@@ -58,9 +72,9 @@ def multiply_groups(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     return output
 
 
-@torch.library.custom_op("ftkit::sum_groups", mutates_args=())
+@torch.library.custom_op("ftkit::sum_groups", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _sum_groups(rows: Tensor, grad: Tensor, ends: Tensor) -> Tensor:
-    if _has_kernel(rows, grad.shape[1]):
+    if _takes_kernel(rows, ends):
         products = torch.nn.functional.grouped_mm(rows.contiguous().t(), grad.contiguous(), offs=ends)
         # The kernel need not write the result of an expert without rows.
         idle = torch.diff(ends, prepend=ends.new_zeros(1)) == 0

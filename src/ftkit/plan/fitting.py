@@ -70,6 +70,8 @@ def fit(
 
     if config.parallel.keep_gathered != "auto":
         keep, reason = config.parallel.keep_gathered, "as asked"
+    elif train.compile == "reduce-overhead" and memory.on_accelerator:
+        keep, reason = True, "CUDA graphs need the weights at fixed addresses"
     elif layout.dp_shard * layout.cp == 1 or layout.cpu_offload:
         keep, reason = False, "the weights are offloaded" if layout.cpu_offload else "no other rank holds any of them"
     else:

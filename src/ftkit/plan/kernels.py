@@ -8,7 +8,9 @@ from ftkit.config.schema import Config
 from ftkit.errors import UserError
 from ftkit.models.attention.backends import BACKENDS, fastest_first
 from ftkit.models.description import ModelDescription
+from ftkit.plan.fitting import Fit
 from ftkit.plan.plan import Choices, CompileMode, Layout
+from ftkit.runtime.device import GIB
 from ftkit.runtime.world import World
 
 # A rank's matmul work from which compiling pays: ten minutes or so of two CPU cores, a few of a GPU.
@@ -41,10 +43,12 @@ def choose_attention(
     return choices.settle("model.attention", able[0], "; ".join(passed) or f"the fastest for this job on {device.type}")
 
 
-def choose_plain_attention(config: Config, model: ModelDescription, plain_because: str, choices: Choices) -> str:
+def choose_plain_attention(
+    config: Config, model: ModelDescription, plain_because: str, distrusted: Mapping[str, str], choices: Choices
+) -> str:
     # transformers' sdpa drops a cap on the scores without a word.
     exact = model.model_class._supports_sdpa and not model.attention_features - {"dropout"}
-    able = ["sdpa", "eager"] if exact else ["eager"]
+    able = ["sdpa", "eager"] if exact and "sdpa" not in distrusted else ["eager"]
     if (wanted := config.model.attention) not in ("auto", *able):
         raise UserError(f"model.attention={wanted} cannot run this model: {plain_because}. Use {' or '.join(able)}.")
     return choices.settle("model.attention", able[0] if wanted == "auto" else wanted, "the model's own")
@@ -60,12 +64,20 @@ def choose_compile(
     attention: str,
     plain_because: str | None,
     layout: Layout,
+    fitted: Fit,
     world: World,
     flops: float,
     choices: Choices,
 ) -> CompileMode:
     """`flops` is one rank's work over the whole run."""
     wanted = config.train.compile
+    # Uncompiled, selective checkpointing watches each operator, and nothing compiled can run under its watch.
+    needed = fitted.recomputation == "selective" and not plain_because and BACKENDS[attention].needs_triton
+    if wanted is False and needed:
+        raise UserError(
+            f"train.activation_checkpointing=selective with {attention} attention needs compiled blocks. "
+            "Use train.compile=true, or train.activation_checkpointing=true."
+        )
     if wanted is False:
         return choices.settle("train.compile", False)
     obstacle, remedy = None, "train.compile=false"
@@ -77,15 +89,34 @@ def choose_compile(
         obstacle = f"{attention} attention would compile again for each mix of lengths"
         here = [name for name in fastest_first(world.device) if _compiles(name, wanted, world.device)]
         remedy = f"model.attention={' or '.join(here)}, or {remedy}"
-    elif wanted == "reduce-overhead" and layout.ep > 1:
-        obstacle, remedy = "EP's dispatch has sizes that change, and stays outside CUDA graphs", "train.compile=true"
+    elif wanted == "reduce-overhead":
+        obstacle, remedy = _replay_obstacle(layout, fitted, world), "train.compile=true"
     if wanted != "auto":
         if obstacle:
             raise UserError(f"train.compile={str(wanted).lower()} cannot work: {obstacle}. Use {remedy}.")
         return choices.settle("train.compile", wanted)
+    if needed and not obstacle:
+        return choices.settle("train.compile", True, f"selective checkpointing needs it with {attention} attention")
     pays = flops >= (_CPU_FLOPS if world.device.type == "cpu" else _ACCELERATOR_FLOPS)
     reason = obstacle or f"the run is {'long enough' if pays else 'too short'} to win back the time to compile"
     return choices.settle("train.compile", pays and not obstacle, reason)
+
+
+def _replay_obstacle(layout: Layout, fitted: Fit, world: World) -> str | None:
+    if layout.ep > 1:
+        return "EP's dispatch has sizes that change, and stays outside CUDA graphs"
+    if layout.cp > 1:
+        return "under CP, the number of keys that a rank reads changes with each micro-batch"
+    if world.device.type == "cpu":
+        return None
+    if fitted.recomputation in (True, "offload"):
+        return "this run recomputes whole blocks (train.activation_checkpointing), which fails under CUDA graphs"
+    if layout.cpu_offload or not fitted.keep_gathered:
+        key = "parallel.cpu_offload=true" if layout.cpu_offload else "parallel.keep_gathered=false"
+        return f"CUDA graphs need the whole weights at fixed addresses, which {key} rules out"
+    if fitted.memory > world.memory:
+        return f"CUDA graphs need the whole weights on each rank, and then a step takes {fitted.memory / GIB:.1f} GiB"
+    return None
 
 
 def fixed_sizes(largest: int, multiple: int) -> tuple[int, ...]:

@@ -61,6 +61,7 @@ class Plan:
     keep_gathered: bool = False
     compile: CompileMode = False
     most_spans: int | None = None  # with CUDA graphs, the fixed size of the attention metadata
+    grouped_kernel: bool = True  # whether experts may use it, where the device has one
     optimizer: str = "loop"
     steps: int = 1
     warmup_steps: int = 0

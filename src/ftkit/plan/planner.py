@@ -20,7 +20,7 @@ from ftkit.plan.plan import Choices, Plan
 from ftkit.plan.workload import Workload, training_order
 from ftkit.runtime.world import World
 
-FAST_PATH = "fast path"
+FAST_PATH, GROUPED_KERNEL = "fast path", "grouped matmul"
 _WARMUP = 0.03
 _WORTH_SHARING = 0.15  # on an accelerator, where gathering keys costs about as much as a few header tokens save
 
@@ -32,7 +32,7 @@ def make_plan(
     world: World,
     distrusted: Mapping[str, str] = MappingProxyType({}),
 ) -> Plan:
-    """`distrusted` holds what the self-check has ruled out, `FAST_PATH` or a backend, with the reason."""
+    """`distrusted` holds what the self-check has ruled out, `FAST_PATH`, `GROUPED_KERNEL` or a backend, and why."""
     choices = Choices()
     targets = choose_targets(config.lora, config.model, model.candidates, work.added_tokens)
     dtype = _choose_dtype(config, model, world, choices)
@@ -46,7 +46,7 @@ def make_plan(
     if plain_because is None:
         attention = kernels.choose_attention(config, obstacles, world.device, choices)
     else:
-        attention = kernels.choose_plain_attention(config, model, plain_because, choices)
+        attention = kernels.choose_plain_attention(config, model, plain_because, distrusted, choices)
 
     together = _choose_packing(config, model, work, plain_because, choices)
     sharing = _choose_sharing(config, model, work, world, together, choices)
@@ -58,7 +58,7 @@ def make_plan(
     adapted = len(set(targets.linears) & set(model.candidates.language)) / max(1, len(model.candidates.language))
     flops = needed_flops(model.sizes, config.lora.rank, adapted)
     work_of_a_rank = flops.per_token * tokens / world.size
-    mode = kernels.choose_compile(config, attention, plain_because, layout, world, work_of_a_rank, choices)
+    mode = kernels.choose_compile(config, attention, plain_because, layout, fitted, world, work_of_a_rank, choices)
     multiple, most_spans = layout.cp * layout.tp, None
     sizes: tuple[int, ...] = ()
     if mode == "reduce-overhead" or (fast and BACKENDS[attention].needs_fixed_sizes):
@@ -80,6 +80,7 @@ def make_plan(
         keep_gathered=fitted.keep_gathered,
         compile=mode,
         most_spans=most_spans,
+        grouped_kernel=GROUPED_KERNEL not in distrusted,
         optimizer=_choose_optimizer(config, world, choices),
         steps=steps,
         warmup_steps=warmup,

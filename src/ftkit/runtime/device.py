@@ -1,6 +1,8 @@
 """Which device a rank computes on, and the few things that differ between kinds of device."""
 
+import contextlib
 import ctypes
+import functools
 import importlib.util
 import math
 import os
@@ -9,7 +11,9 @@ import resource
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -34,10 +38,21 @@ def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
     return torch.float32 if emulated else operand.dtype
 
 
+def accelerator_count() -> int:
+    """Of those that can train. Apple's GPUs have no collectives, and every run is sharded, even over one rank."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return 0 if accelerator is None or accelerator.type == "mps" else torch.accelerator.device_count()
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"CPU ({platform.machine()})"
+    return str(torch.get_device_module(device).get_device_name(device))
+
+
 def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    # Apple's GPUs have no collectives, and every run is sharded, even over one rank.
-    present = ["cpu"] if accelerator is None or accelerator.type == "mps" else [accelerator.type, "cpu"]
+    present = ["cpu"] if accelerator is None or not accelerator_count() else [accelerator.type, "cpu"]
     kind = present[0] if wanted == "auto" else wanted
     if kind not in present:
         raise UserError(f"device={wanted} is not available here. Choose from: auto, {', '.join(present)}.")
@@ -104,6 +119,13 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type in ("cuda", "xpu"):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def private_memory(device_type: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    """A context with an allocator of its own, in which the same requests get the same addresses every time."""
+    if device_type != "cuda":
+        return contextlib.nullcontext
+    return functools.partial(torch.cuda.use_mem_pool, torch.cuda.MemPool())
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -5,6 +5,7 @@ import torch
 
 from ftkit.data.example import Example
 from ftkit.data.packing import pack
+from ftkit.models.attention.backends import BACKENDS
 from ftkit.models.network import Outputs
 from ftkit.parallel import fsdp
 from ftkit.parallel.compilation import compiled_graphs, last_recompile_cause
@@ -16,10 +17,12 @@ class CompileWatch:
     """Creating it warms the model up. Every rank must do so."""
 
     def __init__(self, stepper: Stepper, evaluates: bool) -> None:
-        if stepper.plan.compile:
-            log.info("Compiling the blocks. Later runs find them in the cache.")
+        plan = stepper.plan
+        self.expected: int | None = None
+        if plan.compile or (plan.fast and BACKENDS[plan.attention].needs_triton):
+            log.info(f"Compiling {'the blocks' if plan.compile else 'attention'}. Later runs find it in the cache.")
             _warm_up(stepper, evaluates)
-        self.expected = compiled_graphs() if stepper.plan.compile else None
+            self.expected = compiled_graphs()
 
     def check(self, step: int) -> None:
         if self.expected is not None and compiled_graphs() > self.expected:
@@ -31,7 +34,11 @@ def _warm_up(stepper: Stepper, evaluates: bool) -> None:
     network, plan = stepper.network, stepper.plan
     # The compiler tunes a dynamic graph for the first length that it sees.
     typical = max(8 * plan.packing.multiple, min(plan.packing.micro_batch_tokens, 8 * plan.longest))
-    for size in plan.packing.fixed_sizes or (typical,):
+    # On a GPU, such a graph may be guarded to lengths above some threshold. If it is not, this compiles nothing.
+    shortest = plan.packing.padded_length(0)
+    # A CUDA graph is recorded on its second run.
+    rounds = 2 if plan.compile == "reduce-overhead" else 1
+    for size in (plan.packing.fixed_sizes or (typical, shortest)) * rounds:
         ids = np.zeros(min(plan.longest, size // 2), np.int64)
         batch = pack({0: Example(ids, ids)}, plan.packing, at_least=size)
         fsdp.begin_micro_batch(network, last=True, keep_gathered=plan.keep_gathered)

@@ -11,6 +11,7 @@ from ftkit.models.attention.spans import Reach, Scores, Situation
 from ftkit.runtime.device import to_device
 
 BLOCK = 128
+MOST_GRAPHS = 64
 
 
 class View(NamedTuple):
@@ -56,7 +57,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, view: View, scores: Scores
         return score if cap is None else torch.tanh(score / cap) * cap
 
     # Uncompiled, it would build every score. That serves only to check the mask on a CPU.
-    kernel = flex_attention if torch.compiler.is_compiling() or query.is_cpu else _compiled()
+    kernel: Any = flex_attention if torch.compiler.is_compiling() or query.is_cpu else _compiled_kernel
     output, extra = kernel(
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
@@ -65,6 +66,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, view: View, scores: Scores
         block_mask=view.mask,
         scale=scores.scale,
         enable_gqa=query.shape[1] != key.shape[1],
+        kernel_options={"BACKEND": "TRITON"},  # short queries would go to a kernel made for decoding
         return_aux=AuxRequest(lse=scores.sinks is not None),
     )
     if scores.sinks is not None and extra.lse is not None:
@@ -72,9 +74,15 @@ def attend(query: Tensor, key: Tensor, value: Tensor, view: View, scores: Scores
     return output[0].transpose(0, 1)
 
 
+def _compiled_kernel(*args: Any, **kwargs: Any) -> Any:
+    # A few sizes, to train and to evaluate, pass Dynamo's usual limit. Past it, every score would be built.
+    with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+        return _compiled()(*args, **kwargs)
+
+
 @functools.cache
 def _compiled() -> Any:
-    return torch.compile(flex_attention, dynamic=False)
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
 def _padded(values: Tensor) -> Tensor:

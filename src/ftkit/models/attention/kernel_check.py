@@ -1,5 +1,7 @@
 """One backend's kernel against float32 attention on the same inputs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -31,12 +33,17 @@ def kernel_mismatch(
         ours = [output, *torch.autograd.grad(output, given, grad.to(device))]
         theirs = [expected, *torch.autograd.grad(expected, exact, grad.float())]
         names = ("output", "gradient of the queries", "gradient of the keys", "gradient of the values")
-        for name, value, truth in zip(names, ours, theirs, strict=True):
-            if (
-                not (error := float((value.detach().cpu() - truth.detach()).norm() / truth.detach().norm()))
-                <= _TOLERANCES[dtype]
-            ):
-                return f"its {name} is off by {error:.1%}"
+        if fault := first_difference(names, ours, theirs):
+            return fault
+    return None
+
+
+def first_difference(names: Sequence[str], ours: Sequence[Tensor], exact: Sequence[Tensor]) -> str | None:
+    """Beyond the rounding of our results' dtype. A NaN is a difference too."""
+    for name, value, truth in zip(names, ours, exact, strict=True):
+        error = float((value.detach().cpu() - truth.detach()).norm() / truth.detach().norm())
+        if not error <= _TOLERANCES[value.dtype]:
+            return f"its {name} is off by {error:.1%}"
     return None
 
 
