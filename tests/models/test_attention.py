@@ -1,6 +1,7 @@
 """Every backend against attention computed example by example."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ HALVES = [(0, 1), (0, 2), (1, 2)]  # this rank of that many under CP
 
 def make_batch(share):
     stem = list(range(1, 271))
-    rows = [stem + [300] * 30, stem[:140] + [301] * 150, stem[:140] + [301, 302], [303] * 7, stem[:3]]
+    rows = [stem + [300] * 30, stem[:140] + [301] * 150, [*stem[:140], 301, 302], [303] * 7, stem[:3]]
     examples = {index: Example(np.array(row), np.array(row)) for index, row in enumerate(rows)}
     return pack(examples, Packing(9999, share_prefixes=share, multiple=8, longest=300))
 
@@ -130,6 +131,21 @@ def test_the_kernel_check_catches_a_mask_aligned_at_the_top_left(dtype, monkeypa
     assert kernel_mismatch("sdpa", CPU, dtype, 64, frozenset()) is None
     monkeypatch.setattr(sdpa, "hidden_keys", lambda queries, keys, *_: torch.ones(queries, keys).triu(1).bool())
     assert "is off by" in kernel_mismatch("sdpa", CPU, dtype, 64, frozenset())
+
+
+def test_the_manual_shows_the_table_of_backends():
+    def row(name, backend):
+        abilities = [backend.float32, *(each in backend.features for each in ("softcap", "sinks", "dropout"))]
+        abilities += [backend.compiles, backend.cuda_graphs, backend.needs_fixed_sizes]
+        cells = ["yes" if able else "no" for able in abilities]
+        if name == "flash":  # these two depend on what is installed
+            assert backend.features == ({"softcap", "dropout"} if flash.HAS_FLASH_ATTN else set())
+            cells[1] = cells[3] = "with flash-attn"
+        heads = f"16 to {backend.largest_head}" if backend.largest_head else "any"
+        return f"| `{name}` | {', '.join(backend.devices or ['any'])} | {heads} | {' | '.join(cells)} |"
+
+    manual = (Path(__file__).parents[2] / "docs" / "attention-and-compile.md").read_text()
+    assert "|\n" + "\n".join(itertools.starmap(row, BACKENDS.items())) + "\n\n" in manual
 
 
 @pytest.mark.gpu
