@@ -128,12 +128,8 @@ def test_selective_repeats_only_the_matmuls_whose_results_were_changed():
 
 
 def test_offloading_sends_each_blocks_input_to_the_host(monkeypatch):
-    class Spy(torch.autograd.graph.saved_tensors_hooks):
-        def __init__(self, **_):
-            super().__init__(lambda tensor: sent.append(tuple(tensor.shape)) or tensor.detach(), lambda tensor: tensor)
-
-    sent = []
-    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", Spy)
+    sent, to_host = [], recomputation._to_host
+    monkeypatch.setattr(recomputation, "_to_host", lambda tensor: sent.append(tuple(tensor.shape)) or to_host(tensor))
     enable_activation_checkpointing(model := Homemade(declares=True), "offload")
     gradients(model, IDS)
     assert [shape for shape in sent if shape != (0,)] == [(5, 4), (5, 4)]

@@ -51,13 +51,14 @@ def _recomputed(forward: Callable[..., Any], mode: str, reentrant: bool, *args: 
         return forward(*values[:count], **kwargs, **dict(zip(named, values[count:], strict=True)))
 
     options: dict[str, Any] = {"context_fn": selective_contexts} if mode == "selective" else {}
-    # torch's `save_on_cpu` waits for the device at each copy. These copies are ordered by the stream alone.
-    offload = torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: (tensor.detach().to("cpu", non_blocking=True), tensor.device),
-        lambda kept: kept[0].to(kept[1], non_blocking=True),
-    )
+    offload = torch.autograd.graph.saved_tensors_hooks(_to_host, lambda kept: kept[0].to(kept[1], non_blocking=True))
     with offload if mode == "offload" else contextlib.nullcontext():
         return checkpoint(run, *inputs, use_reentrant=reentrant, **options)
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    """torch's `save_on_cpu` waits for the device at each copy. This one is ordered by the stream alone."""
+    return tensor.detach().to("cpu", non_blocking=True), tensor.device
 
 
 def require_embedding_gradients(model: nn.Module) -> bool:
