@@ -61,7 +61,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Measurement:
-    tokens_per_second: float  # after the first step
+    tokens_per_second: float  # over the second half of the steps, so that a peer has time to compile
     first_step_after: float  # seconds from the start of the process
     peak_gib: float
     first_loss: float
@@ -80,7 +80,8 @@ def measure(contender: Contender, work: Work) -> Measurement | None:
             output.seek(0)
             print(f"{contender} failed: {output.read()[-600:]}", file=sys.stderr)
             return None
-        first, *steady = [json.loads(line) for line in metrics.read_text().splitlines()]
+        lines = [json.loads(line) for line in metrics.read_text().splitlines()]
+    first, steady = lines[0], lines[len(lines) // 2 :]
     rate = sum(line["tokens"] for line in steady) / sum(line["step_seconds"] for line in steady)
     print(f"{contender}: {rate:,.1f} tokens/s, {steady[-1]['peak_memory_gib']:.2f} GiB", file=sys.stderr, flush=True)
     return Measurement(rate, first_step or time.monotonic() - started, steady[-1]["peak_memory_gib"], first["loss"])

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=6, help="the first is not counted")
+    parser.add_argument("--steps", type=int, default=6, help="the first half is not counted")
     parser.add_argument("--rounds", type=int, default=3)
     for tool in CPU:
         parser.add_argument(

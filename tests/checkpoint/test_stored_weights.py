@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from ftkit.checkpoint import stored_weights
@@ -82,6 +83,7 @@ DAMAGE = {
     "hold different values": lambda folder: edit_config(folder, tie_word_embeddings=True),
     "is quantised with gptq": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
     "runs no code from a model's repository": lambda folder: edit_config(folder, model_type="their_own"),
+    "not a causal language model": lambda folder: transformers.BertConfig().save_pretrained(folder),
     "reads no pickled weights": lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
     "Cannot read the weights": lambda folder: (folder / "model.safetensors").write_bytes(b"version https://git-lfs"),
     "Cannot read .*config.json": lambda folder: (folder / "config.json").write_text("{"),

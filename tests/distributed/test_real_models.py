@@ -17,23 +17,20 @@ pytestmark = pytest.mark.full
 
 SHORT = (
     "device=cpu",
+    "model.dtype=float32",
     "dataset.val_fraction=0.05",
-    "train.max_steps=4",
+    "train.max_steps=3",
     "train.global_batch_size=4",
     "optimizer.lr=5e-4",
 )
 
 
 @pytest.mark.parametrize(
-    ("overrides", "tolerance"),
-    [
-        (["model=smollm2_135m", "model.dtype=float32"], 1e-4),
-        # The oracle computes in float32, and rounding reroutes a few tokens.
-        (["model=granite3_1_1b_a400m", "model.dtype=bfloat16", "parallel.ep=2", "lora.rank=4"], 0.02),
-    ],
+    "overrides",
+    [["model=smollm2_135m"], ["model=granite3_1_1b_a400m", "parallel.ep=2", "lora.rank=4"]],
     ids=["SmolLM2", "Granite MoE at EP 2"],
 )
-def test_the_loss_falls_and_peft_reproduces_it(ranks, tmp_path, overrides, tolerance):
+def test_the_loss_falls_and_peft_reproduces_it(ranks, tmp_path, overrides):
     words = [*SHORT, *overrides, f"output_dir={tmp_path}"]
     ranks.run(2, run_ftkit, words)
     (ours,) = Result(tmp_path).column("eval_loss")
@@ -47,4 +44,4 @@ def test_the_loss_falls_and_peft_reproduces_it(ranks, tmp_path, overrides, toler
         warnings.filterwarnings("error", message=".*missing adapter keys.*")
         after = oracle.mean_loss(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), rows)
     print(f"validation loss: {before:.5f} before, {ours:.5f} in ftkit, {after:.5f} in PEFT")
-    assert ours == pytest.approx(after, rel=tolerance) and after < 0.9 * before
+    assert ours == pytest.approx(after, rel=1e-4) and after < 0.9 * before

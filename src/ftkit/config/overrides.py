@@ -51,7 +51,7 @@ def _parse_value(name: str, text: str) -> Any:
             return text
         raise UserError(
             f"Cannot read the value of {name}: {text}. Put text with special characters in quotes, "
-            f"as in {name}='[\"a b\",\"<c>\"]' for a list."
+            f'as in {name}=\'["a b","<c>"]\' for a list.'
         ) from error
     if override.is_sweep_override():
         raise UserError(f"{name}={text} gives several values. For a list, write {name}=[{text}].")

@@ -157,7 +157,9 @@ def _model_class(config: Any, shown: str) -> Any:
     if config.get_text_config() is not config:
         classes.reverse()  # the causal class may expect the text config alone
     saved_as = config.architectures or ()
-    if not classes or config.is_encoder_decoder or any(name.endswith("ForMaskedLM") for name in saved_as):
+    # An encoder such as BERT has a causal class too, in which each token would see its own label.
+    encodes = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if not classes or config.is_encoder_decoder or encodes:
         raise UserError(f"model.path={shown} is a {config.model_type} model, which is not a causal language model.")
     # The class that wrote the files decides the names in the adapter.
     return next((candidate for candidate in classes if candidate.__name__ in saved_as), classes[0])

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from ftkit.adapters.lora import ExpertLora
 from ftkit.config.schema import LoraConfig
 from ftkit.models.grouped_matmul import ALIGNMENT, group_ends, grouped_matmul, has_kernel
+from ftkit.runtime.device import to_device
 from ftkit.runtime.shards import local
 
 MATRICES = ("gate_up_proj", "down_proj")
 
-# From rows sorted by expert and the count for each expert, to the rows and counts for this rank's experts,
-# and the function that takes their results back.
+# From rows sorted by expert and the count for each expert, to the rows for this rank's experts, their counts on the
+# host, and the function that takes their results back.
 Dispatch = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]]
 
 
@@ -65,7 +66,8 @@ class Experts(nn.Module):
         return unsorted.sum(1).to(hidden_states.dtype)
 
     def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
-        ends = group_ends(counts, self.uses_kernel)
+        given, counts = counts, counts if counts.device == rows.device else to_device(counts, rows.device)
+        ends = group_ends(counts if self.uses_kernel else given, self.uses_kernel)
         gate_up = self._project("gate_up_proj", rows, counts, ends)
         if self.scales_input:
             gate, up = gate_up.chunk(2, dim=-1)

@@ -12,7 +12,8 @@ def dispatch_to_owners(ep: Group, rows: Tensor, counts: Tensor) -> tuple[Tensor,
     """`rows` are sorted by expert, with `counts` for each. Sizes are exact, so no token is dropped or padded."""
     outgoing = counts.view(ep.size, -1)
     incoming = ep.exchange(outgoing, [1] * ep.size, [1] * ep.size)
-    sent, received = torch.stack([outgoing, incoming]).sum(2).tolist()  # the layer's one wait for the device
+    on_host = torch.stack([outgoing, incoming]).cpu()  # the layer's one wait for the device
+    sent, received = on_host.sum(2).tolist()
     # Rows arrive by sender, and the grouped matmul wants them by expert.
     experts = torch.arange(incoming.shape[1], device=rows.device).repeat(ep.size)
     order = experts.repeat_interleave(incoming.flatten(), output_size=sum(received)).argsort(stable=True)
@@ -20,4 +21,4 @@ def dispatch_to_owners(ep: Group, rows: Tensor, counts: Tensor) -> tuple[Tensor,
     def combine(results: Tensor) -> Tensor:
         return ep.exchange(results.index_select(0, order.argsort()), received, sent)
 
-    return ep.exchange(rows, sent, received).index_select(0, order), incoming.sum(0), combine
+    return ep.exchange(rows, sent, received).index_select(0, order), on_host[1].sum(0), combine

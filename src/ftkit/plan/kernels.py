@@ -13,8 +13,8 @@ from ftkit.plan.plan import Choices, CompileMode, Layout
 from ftkit.runtime.device import GIB
 from ftkit.runtime.world import World
 
-# A rank's matmul work from which compiling pays: ten minutes or so of two CPU cores, a few of a GPU.
-_CPU_FLOPS, _ACCELERATOR_FLOPS = 1e14, 2e16
+# A rank's matmul work from which compiling pays: about four minutes of two CPU cores, or of a GPU.
+_CPU_FLOPS, _ACCELERATOR_FLOPS = 2.5e13, 2e16
 _FIXED_SIZES = 3
 
 

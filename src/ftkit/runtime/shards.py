@@ -1,5 +1,10 @@
 """The part of a tensor that this rank holds."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -30,3 +35,16 @@ def fill(parameter: Tensor, whole: Tensor) -> None:
     shard = local(parameter.detach())
     if shard.numel():
         shard.copy_(whole[local_box(parameter)])
+
+
+def gather_whole(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Small sharded tensors, whole and on the host of every rank, in one collective."""
+    everyones: list[Any] = [None] * dist.get_world_size()
+    own = {name: (local_box(each), local(each).detach().to("cpu", copy=True)) for name, each in tensors.items()}
+    dist.all_gather_object(everyones, own)
+    whole = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in tensors.items()}
+    for shards in everyones:
+        for name, (box, shard) in shards.items():
+            if shard.numel():
+                whole[name][box] = shard
+    return whole

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import peft
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ftkit.adapters.lora import trainable_parameters
 from ftkit.adapters.peft_format import load_from_peft, peft_config, to_peft
@@ -22,6 +21,7 @@ from ftkit.models.twin import USED_TOKENS, random_twin
 from ftkit.objectives.sft import NextTokenLoss
 from ftkit.parallel.mesh import Meshes
 from ftkit.plan.plan import Plan
+from ftkit.runtime.shards import gather_whole
 from ftkit.train.step import Stepper
 
 _LORA = LoraConfig(rank=4, alpha=8.0)
@@ -66,10 +66,8 @@ def step_mismatch(
     for _ in range(runs):
         network.zero_grad()
         result = Stepper(network, NextTokenLoss(), plan, meshes).gradients(examples)
-    reached = {
-        name: cast(DTensor, each.grad).full_tensor() for name, each in parameters.items() if each.grad is not None
-    }
-    gradients = to_peft(network, {name: reached.get(name, 0 * value).cpu() for name, value in values.items()})
+    reached = gather_whole({name: each.grad for name, each in parameters.items() if each.grad is not None})
+    gradients = to_peft(network, {name: reached.get(name, 0 * value) for name, value in values.items()})
     loss, expected = _plain_gradients(reference, peft_config(network.model, _LORA), adapter, examples, result.count)
 
     if not abs(result.means["loss"] - loss) <= tolerance * loss:
