@@ -48,13 +48,13 @@ def test_fsdp_equals_the_oracle(cases, size, settings):
     cases.check("llama", size, *SETTINGS[settings])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["fused", pytest.param("foreach", marks=full)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_llama_equals_the_oracle(cases, layout, variant):
     cases.check("llama", *LAYOUTS[layout], *VARIANTS[variant])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["foreach", pytest.param("fused", marks=full)])
 @pytest.mark.parametrize("layout", LAYOUTS | EXPERT_LAYOUTS)
 def test_llama4_equals_the_oracle(cases, layout, variant):
     cases.check("llama4", *(LAYOUTS | EXPERT_LAYOUTS)[layout], *VARIANTS[variant])
