@@ -10,6 +10,13 @@ COMMANDS = {
     "run": "train in this process; under torchrun, use -m ftkit.run",
     "prepare": "download the model and tokenise the data, with no GPU",
     "data": "show the examples and which of their tokens are trained",
+    "plan": "say whether and how a run fits, without weights or GPUs",
+    "eval": "score an adapter on a data set",
+    "generate": "answer with an adapter",
+    "merge": "write the base model with an adapter merged in",
+    "report": "compare runs in one HTML page",
+    "from-torchtune": "convert a torchtune config or adapter",
+    "ls": "list the recipes and presets",
     "doctor": "check this machine's kernels, compiler and collectives",
 }
 
@@ -21,7 +28,7 @@ def main() -> None:
 def _dispatch(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help"):
         print("usage: ftkit COMMAND [--help] ...\n")
-        print("\n".join(f"  {name:<10}{meaning}" for name, meaning in COMMANDS.items()))
+        print("\n".join(f"  {name:<16}{meaning}" for name, meaning in COMMANDS.items()))
     elif argv[0] in COMMANDS:
         importlib.import_module(f"ftkit.cli.{argv[0].replace('-', '_')}").main(argv[1:])
     else:

@@ -20,7 +20,7 @@ _NOUNS = {
     dict: "a mapping such as {name: value}",
     type(None): "null",
 }
-_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt}
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, "at_most": operator.le}
 
 
 def walk_keys(section: type, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:

@@ -5,12 +5,17 @@ from typing import Any
 
 
 def key(
-    default: Any, meaning: str, *, at_least: float | None = None, above: float | None = None, below: float | None = None
+    default: Any,
+    meaning: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+    at_most: float | None = None,
 ) -> Any:
     """A config key. `--help` and the manual show `meaning`; the bounds apply to numbers."""
-    return dataclasses.field(
-        default=default, metadata={"meaning": meaning, "at_least": at_least, "above": above, "below": below}
-    )
+    bounds = {"at_least": at_least, "above": above, "below": below, "at_most": at_most}
+    return dataclasses.field(default=default, metadata={"meaning": meaning, **bounds})
 
 
 def mapping_key(meaning: str) -> Any:

@@ -5,6 +5,9 @@ from typing import Literal
 
 from ftkit.config.dataset import DatasetConfig
 from ftkit.config.fields import key
+from ftkit.config.lora import LoraConfig
+from ftkit.config.objectives import DpoConfig, KdConfig, MlmConfig
+from ftkit.config.tracking import TensorBoardConfig, WandbConfig
 
 Auto = Literal["auto"]
 
@@ -17,21 +20,9 @@ class ModelConfig:
         "auto", "Of the base weights and activations. Adapters and optimizer state are float32"
     )
     attention: Literal["auto", "eager", "sdpa", "flex", "flash"] = key("auto", "Attention backend")
-    vision_encoder: Literal["frozen", "lora"] = key("frozen", "Whether the vision encoder gets adapters")
-    projector: Literal["frozen", "lora"] = key("frozen", "Whether the multimodal projector gets adapters")
-
-
-@dataclass(frozen=True)
-class LoraConfig:
-    rank: int = key(16, "Rank of each adapter", at_least=1)
-    alpha: float = key(32.0, "An adapter's output is scaled by alpha / rank", above=0)
-    dropout: float = key(0.0, "Dropout on an adapter's input", at_least=0, below=1)
-    target_modules: str | tuple[str, ...] = key(
-        "all-linear", "As in PEFT: a list of names or one regular expression. `all-linear` is attention and MLPs"
-    )
-    experts: bool = key(True, "Also adapt routed experts")
-    use_rslora: bool = key(False, "Scale by alpha / sqrt(rank)")
-    init_from: str | None = key(None, "Start from this adapter folder, checkpoint or run")
+    vision_encoder: Literal["frozen", "lora", "full"] = key("frozen", "How the vision encoder is trained")
+    projector: Literal["frozen", "lora", "full"] = key("frozen", "How the multimodal projector is trained")
+    quantization: Literal["nf4"] | None = key(None, "Hold the blocks' frozen matrices in four bits")
 
 
 @dataclass(frozen=True)
@@ -60,6 +51,7 @@ class OptimizerConfig:
     eps: float = key(1e-8, "AdamW's epsilon", above=0)
     max_grad_norm: float | None = key(1.0, "Clip the global gradient norm to this; null clips nothing", above=0)
     implementation: Literal["auto", "fused", "foreach", "loop"] = key("auto", "Which of torch's kernels steps")
+    lora_plus_ratio: float = key(1.0, "LoRA+: the B factors learn this many times as fast as the A factors", above=0)
 
 
 @dataclass(frozen=True)
@@ -119,3 +111,8 @@ class Config:
     output_dir: str | None = key(None, "Where the run is written; null is `runs/<model>-<recipe>-<time>`")
     seed: int = key(0, "Seeds the adapters, the order of the data and dropout", at_least=0, below=2**63)
     device: str = key("auto", "`auto`, `cpu`, or an accelerator type such as `cuda`")
+    dpo: DpoConfig = field(default_factory=DpoConfig)
+    mlm: MlmConfig = field(default_factory=MlmConfig)
+    kd: KdConfig = field(default_factory=KdConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)

@@ -9,6 +9,7 @@ from ftkit.adapters.lora import TokenRows
 from ftkit.models.families import LOGIT_CAP, LOGIT_DIVISOR, LOGIT_MULTIPLIER
 from ftkit.models.log_sum_exp import LogitRule, log_sum_exp_of_others
 from ftkit.runtime.collectives import Group
+from ftkit.runtime.device import matmul_dtype
 from ftkit.runtime.shards import local
 
 
@@ -87,6 +88,18 @@ class OutputHead(VocabularyTable):
             others = torch.cat([others, logits.masked_fill(is_label, -torch.inf).t()])
         # Setting the label against the rest keeps the gradient exact where its probability is near 1.
         return nn.functional.logsigmoid(own - others.logsumexp(0))
+
+    def local_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """For a few tokens: this rank's logits in float32, and the id of each column. Others' columns are -inf."""
+        rows, first = self.local_rows()
+        dtype, ids = matmul_dtype(rows), torch.arange(first, first + len(rows), device=hidden.device)
+        bias = None if self.bias is None else local(self.bias)[: len(rows)].to(dtype)
+        logits = self.rule.apply(nn.functional.linear(hidden.to(dtype), rows.to(dtype), bias).float())
+        if self.trained is None:
+            return logits, ids
+        trained = self.rule.apply(hidden.float() @ local(self.trained.rows).float().t())
+        elsewhere = torch.cat([~self.find(ids)[1], torch.full_like(self.trained_ids, self.split_over.rank).bool()])
+        return torch.cat([logits, trained], 1).masked_fill(elsewhere, -torch.inf), torch.cat([ids, self.trained_ids])
 
 
 class _RowProducts(torch.autograd.Function):
