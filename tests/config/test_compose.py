@@ -136,3 +136,10 @@ def test_an_adapter_replaces_defaults_but_not_what_the_user_typed(tmp_path):
 
 def test_the_manual_lists_todays_keys():
     assert markdown_table() in (BUNDLED / "docs" / "configuration.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("word", ["dpo.beta=0.3", "mlm.mask_probability=0.3", "kd.teacher=big"])
+def test_a_key_of_another_recipe_is_refused(word):
+    with pytest.raises(UserError, match=f"{word}.*Add recipe=lora_{word.partition('.')[0]}_distributed"):
+        compose([word])
+    assert compose([word, "recipe=mine.py"]).origins[word.partition("=")[0]] == "command line"

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -12,16 +13,18 @@ from omegaconf.errors import OmegaConfBaseException
 from ftkit.config.adapter_defaults import adapter_defaults
 from ftkit.config.dataset import SOURCE_KEYS
 from ftkit.config.decode import decode, unknown_key, walk_keys
-from ftkit.config.manifest import named_checkpoints
+from ftkit.config.manifest import checkpoints_in, named_checkpoints
 from ftkit.config.overrides import GROUPS, parse_overrides
 from ftkit.config.presets import read_config_file, read_preset
 from ftkit.config.resume_defaults import resume_defaults
 from ftkit.config.schema import Config
+from ftkit.config.stand_in import stand_in_for
 from ftkit.errors import UserError
 
 _FIELDS = {name: field for name, _, field in walk_keys(Config)}
 _MAPPINGS = [name for name, field in _FIELDS.items() if field.default_factory is dict]
 _DATA_SOURCE = tuple(f"dataset.{name}" for name in SOURCE_KEYS)
+_RECIPE_OF_SECTION = {"dpo": "lora_dpo_distributed", "mlm": "lora_mlm_distributed", "kd": "lora_kd_distributed"}
 
 Layer = tuple[str, dict[str, Any]]  # where it came from, and its dotted keys
 
@@ -52,24 +55,56 @@ def compose(overrides: Sequence[str] = (), config_file: str | None = None, confi
     names_data = any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own)
     if names_data:
         brought = [(origin, _without(keys, _DATA_SOURCE)) for origin, keys in brought]
+    composed = _inherit(brought, own, names_data, typed_keys)
+    _refuse_other_recipes_keys(composed)
+    return composed
+
+
+def _inherit(brought: list[Layer], own: list[Layer], names_data: bool, typed_keys: set[str]) -> Composed:
+    """Between the two lists of layers comes what a checkpoint or an adapter to start from supplies."""
     composed = _merge([*brought, *own])
-    resume = composed.config.resume
+    resume, output_dir = composed.config.resume, composed.config.output_dir
     replaced: tuple[str, ...] = ("model.path", "model.revision") if "model.path" in composed.origins else ()
-    if resume == "auto" and composed.config.output_dir is None:
+    if resume == "auto" and output_dir is None:
         raise UserError("resume=auto looks for checkpoints in output_dir, which is not set. Name the run's folder.")
 
-    if resume not in (None, "auto") and (checkpoints := named_checkpoints(str(resume))):
+    checkpoints = []
+    if resume == "auto":
+        checkpoints = list(checkpoints_in(Path(str(output_dir)).expanduser()).values())
+    elif resume is not None and not (checkpoints := named_checkpoints(resume)):
+        own = [*own, (f"resume={resume}", {"lora.init_from": _escape(resume)})]
+        composed = _merge([*brought, *own])
+
+    adapter = composed.config.lora.init_from
+    if stand_in := stand_in_for(adapter, checkpoints):
+        own = [*own, (f"the checkpoint in {stand_in.folder}", {"lora.init_from": _escape(str(stand_in.folder))})]
+    if checkpoints and resume != "auto":
         replaced += _DATA_SOURCE if names_data else ()
         replaced += ("train.max_steps",) if "train.epochs" in typed_keys else ()
-        inherited = _without(_escape(resume_defaults(checkpoints)), replaced)
-        return _merge([*brought, (f"the checkpoint in {resume}", inherited), *own])
-    if resume not in (None, "auto"):
-        own.append((f"resume={resume}", {"lora.init_from": _escape(resume)}))
-        composed = _merge([*brought, *own])
-    if adapter := composed.config.lora.init_from:
-        inherited = _without(_escape(dict(_flatten(adapter_defaults(adapter)))), replaced)
-        composed = _merge([*brought, (f"the adapter in {adapter}", inherited), *own])
-    return composed
+        origin, inherited = f"the checkpoint in {resume}", resume_defaults(checkpoints)
+    elif stand_in:
+        origin, inherited = f"the checkpoint in {stand_in.folder}", stand_in.keys
+    elif adapter:
+        origin, inherited = f"the adapter in {adapter}", dict(_flatten(adapter_defaults(adapter)))
+    else:
+        return composed
+    return _merge([*brought, (origin, _without(_escape(inherited), replaced)), *own])
+
+
+def _refuse_other_recipes_keys(composed: Composed) -> None:
+    """A run's own config.yaml lists every key, so only a value that is not the default counts."""
+    config = composed.config
+    if config.recipe.endswith(".py"):
+        return
+    for section, recipe in _RECIPE_OF_SECTION.items():
+        defaults = dataclasses.asdict(getattr(Config(), section))
+        for name, value in dataclasses.asdict(getattr(config, section)).items():
+            if config.recipe != recipe and value != defaults[name]:
+                key = f"{section}.{name}"
+                raise UserError(
+                    f"{key}={value} (from {composed.origins.get(key, 'a preset')}) would have no effect under "
+                    f"recipe={config.recipe}. Add recipe={recipe}, or leave the key out."
+                )
 
 
 def to_yaml(config: Config) -> str:
