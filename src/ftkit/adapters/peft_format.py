@@ -43,7 +43,7 @@ def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, rev
     experts = [each.name for each in adapters if isinstance(each, ExpertLora)]
     tokens = {each.name: list(each.ids) for each in adapters if isinstance(each, TokenRows)}
     return PeftConfig(
-        task_type="CAUSAL_LM",
+        task_type="CAUSAL_LM" if generates(model) else None,
         base_model_name_or_path=base,
         revision=revision,
         r=lora.rank,
@@ -55,6 +55,11 @@ def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, rev
         trainable_token_indices=tokens or None,
         fan_in_fan_out=any(isinstance(each, Projection) and each.transposed for each in model.modules()),
     )
+
+
+def generates(model: Any) -> bool:
+    """PEFT's causal wrapper fails on a model that cannot, such as a masked language model."""
+    return bool(model.can_generate())
 
 
 def _shortest_names(model: nn.Module, linears: list[str]) -> list[str]:

@@ -47,6 +47,12 @@ def choose_targets(lora: LoraConfig, model: ModelConfig, found: Candidates, toke
     return Targets(linears + projector, experts, tuple(tokens))
 
 
+def quantised_layers(found: Candidates, modules_to_save: Sequence[str] = ()) -> tuple[str, ...]:
+    """The language model's projections and expert banks, but for those that are trained whole."""
+    layers = (*found.language, *found.experts)
+    return tuple(path for path in layers if not any(f".{name}." in f".{path}." for name in modules_to_save))
+
+
 def matching(pattern: str | list[str], names: Collection[str]) -> list[str]:
     """PEFT's rule: a string is a regular expression for the whole path, and a list holds endings."""
     config = PeftConfig(target_modules=pattern)

@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ftkit.adapters.peft_format import peft_config, refuse_other_variants
+from ftkit.adapters.peft_format import generates, peft_config, refuse_other_variants
 from ftkit.checkpoint.model_card import model_card
 from ftkit.config.adapter_defaults import (
     SAVED_DATASET_KEYS,
     SETTINGS_FILE,
+    TRAINED_ON_KEYS,
     WEIGHTS_FILE,
     find_adapter,
     read_peft_config,
@@ -56,11 +57,17 @@ def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[st
     local_base = Path(config.model.path).expanduser()
     base = str(local_base.absolute()) if local_base.is_dir() else config.model.path
     peft = peft_config(model, config.lora, base, config.model.revision).to_dict() | {"inference_mode": True}
-    settings = {name: value for name, value in dataclasses.asdict(config.dataset).items() if name in SAVED_DATASET_KEYS}
+    dataset = dataclasses.asdict(config.dataset)
+    settings = {
+        "recipe": config.recipe,
+        "model": {"quantization": config.model.quantization},
+        "dataset": {name: dataset[name] for name in SAVED_DATASET_KEYS},
+        "trained_on": {name: dataset[name] for name in TRAINED_ON_KEYS},
+    }
     texts = {
         "adapter_config.json": json.dumps(peft, indent=2, sort_keys=True, default=sorted) + "\n",
-        SETTINGS_FILE: yaml.safe_dump({"dataset": settings}, allow_unicode=True),
-        "README.md": model_card(config, base, type(model).__name__),
+        SETTINGS_FILE: yaml.safe_dump(settings, allow_unicode=True),
+        "README.md": model_card(config, base, type(model).__name__, generates(model)),
     }
     files = {name: text.encode() for name, text in texts.items()}
     if tokenizer is not None:

@@ -9,8 +9,9 @@ from ftkit.config.compose import to_yaml
 from ftkit.config.schema import Config
 
 
-def model_card(config: Config, base: str, model_class: str) -> str:
-    header = {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "ftkit"]}
+def model_card(config: Config, base: str, model_class: str, generates: bool = True) -> str:
+    task = "text-generation" if generates else "fill-mask"
+    header = {"library_name": "peft", "pipeline_tag": task, "tags": ["lora", "ftkit"]}
     if not Path(base).is_dir():  # the hub refuses a card whose base is no hub id
         header["base_model"] = base
     revision = "" if config.model.revision is None else f", revision={config.model.revision!r}"

@@ -15,6 +15,7 @@ SETTINGS_FILE = "ftkit.yaml"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PROJECTOR = re.compile("projector|connector|merger")  # in the path of the layers between two towers
 SAVED_DATASET_KEYS = ("system_prompt", "chat_template_kwargs", "added_tokens")
+TRAINED_ON_KEYS = ("format", "columns", "train_on", "max_seq_len")  # of `dataset`; for scoring, never inherited
 
 _FROM_PEFT = {
     "base_model_name_or_path": "model.path",
@@ -82,8 +83,11 @@ def adapter_defaults(path: str) -> dict[str, Any]:
     values |= _targets(peft, _adapted_layers(folder))
     if (folder / SETTINGS_FILE).is_file():
         try:
-            saved = yaml.safe_load((folder / SETTINGS_FILE).read_text(encoding="utf-8"))["dataset"]
-            values |= {f"dataset.{name}": saved[name] for name in SAVED_DATASET_KEYS if name in saved}
-        except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError) as error:
+            saved = yaml.safe_load((folder / SETTINGS_FILE).read_text(encoding="utf-8"))
+            dataset = saved["dataset"]
+            values |= {f"dataset.{name}": dataset[name] for name in SAVED_DATASET_KEYS if name in dataset}
+            if quantization := saved.get("model", {}).get("quantization"):
+                values["model.quantization"] = quantization
+        except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"Cannot read {folder / SETTINGS_FILE}: {error}") from error
     return values

@@ -102,7 +102,8 @@ def fused_experts(model: nn.Module, family: Family) -> Iterator[tuple[str, Any]]
 
 
 def candidates(model: Any, family: Family) -> Candidates:
-    towers = tower_paths(model, decoder_path(model))
+    decoder = decoder_path(model)
+    towers = tower_paths(model, decoder)
     parts: dict[str, list[str]] = {"language": [], "projector": [], "vision": []}
     refused = []
     for name, module in model.named_modules():
@@ -116,7 +117,7 @@ def candidates(model: Any, family: Family) -> Candidates:
             refused.append((name, "the router stays frozen"))
         elif leaf in MIXER_INTERNALS and _is_mixer(model.get_submodule(parent)):
             refused.append((name, "a state-space layer reads its weight directly"))
-        elif is_linear(module):
+        elif is_linear(module) and (inside(name, decoder) or model.can_generate()):  # else a part of the head
             parts["language"].append(name)
     experts = tuple(name for name, _ in fused_experts(model, family))
     return Candidates(**{key: tuple(names) for key, names in parts.items()}, experts=experts, refused=tuple(refused))
