@@ -78,10 +78,11 @@ class Batch:
     forest: Forest
     label_positions: Tensor  # [labels], the token whose output predicts the label
     labels: Tensor  # [labels], example by example
-    label_counts: tuple[int, ...]  # of each example
+    label_counts: tuple[int, ...]  # of each example, or of each side of each pair
     examples: tuple[int, ...]  # their indices in the data set
     padding: int = 0  # tokens at the end that belong to no example
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # what an objective's `prepare` leaves for its `loss`
+    sides: int = 1  # sequences in each example
 
     def with_extras(self, **extras: Tensor) -> "Batch":
         return dataclasses.replace(self, extras={**self.extras, **extras})

@@ -1,42 +1,16 @@
 """Compiled blocks give the oracle's result, and nothing compiles after the warm-up."""
 
-import contextlib
 import random
 
 import pytest
 import torch
 
-from ftkit.parallel.compilation import compiled_graphs
 from ftkit.train import compiling
-from tests.support import dtypes, oracle
-from tests.support.cases import Result, assert_same, make_row, run_ftkit, write_rows
+from tests.support import oracle
+from tests.support.cases import assert_same, make_row, run_ftkit, write_rows
+from tests.support.compiled import train_compiled
 
 full = pytest.mark.full
-
-
-def run_compiled(overrides, inductor):
-    """The graphs that the warm-up made, the graph breaks, and the kernels whose dtypes were checked."""
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-    dtypes.checked.clear()
-    after_warm_up = []
-    with pytest.MonkeyPatch.context() as patch, torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-        warm_up = compiling._warm_up
-        patch.setattr(compiling, "_warm_up", lambda *args: (warm_up(*args), after_warm_up.append(compiled_graphs())))
-        with contextlib.nullcontext() if inductor else torch.compiler.set_stance(force_backend=dtypes.backend):
-            run_ftkit(overrides)
-    assert after_warm_up == [compiled_graphs()], compiling.last_recompile_cause()
-    return compiled_graphs(), list(torch._dynamo.utils.counters["graph_break"]), set(dtypes.checked)
-
-
-def train(cases, family, size, *overrides, rows=None, inductor=False):
-    folder = cases.fresh_path()
-    words = cases.overrides(family, "train.compile=true", f"output_dir={folder}", *overrides, rows=rows)
-    graphs, breaks, kernels = cases.ranks.run(size, run_compiled, words, inductor)[0]
-    result = Result(folder)
-    assert graphs > 0 and set(result.column("compiled_graphs")) == {graphs}
-    assert inductor or {"ftkit::project", "ftkit::eager_attention", "aten::mm"} <= kernels
-    return result, breaks
 
 
 @pytest.mark.parametrize(
@@ -52,7 +26,7 @@ def train(cases, family, size, *overrides, rows=None, inductor=False):
     ],
 )
 def test_each_block_is_one_graph_with_the_oracles_result(cases, family, size, overrides):
-    result, breaks = train(cases, family, size, "train.micro_batch_tokens=40", *overrides)
+    result, breaks = train_compiled(cases, family, size, "train.micro_batch_tokens=40", *overrides)
     assert_same(result.outcome, cases.expected(family))
     assert not breaks
 
@@ -60,7 +34,7 @@ def test_each_block_is_one_graph_with_the_oracles_result(cases, family, size, ov
 @pytest.mark.parametrize("checkpointing", ["true", pytest.param("false", marks=full)])
 def test_experts_compile_around_their_dispatch(cases, checkpointing):
     options = ("parallel.tp=2", "train.micro_batch_tokens=40", f"train.activation_checkpointing={checkpointing}")
-    result, breaks = train(cases, "llama4", 2, *options)
+    result, breaks = train_compiled(cases, "llama4", 2, *options)
     assert_same(result.outcome, cases.expected("llama4"))
     assert not breaks
 
@@ -87,7 +61,7 @@ def test_thirty_steps_of_random_lengths_compile_nothing(cases, mode, inductor):
         "train.micro_batch_tokens=100",
         "optimizer.lr=1e-3",
     )
-    result, _ = train(cases, "llama", 2, f"train.compile={mode}", *options, rows=rows, inductor=inductor)
+    result, _ = train_compiled(cases, "llama", 2, f"train.compile={mode}", *options, rows=rows, inductor=inductor)
     eager = cases.train("llama", 2, *options, rows=rows)
     assert_same(result.outcome, eager.outcome)
     assert result.column("eval_loss") == pytest.approx(eager.column("eval_loss"), rel=1e-4)
@@ -101,7 +75,7 @@ def test_bfloat16_trains_compiled_and_loads_in_peft(cases, checkpointing, induct
         f"train.activation_checkpointing={checkpointing}",
         f"dataset.val_path={cases.data}",
     )
-    result, _ = train(cases, "llama", 2, *options, inductor=inductor)
+    result, _ = train_compiled(cases, "llama", 2, *options, inductor=inductor)
     assert result.outcome.grad_norms == pytest.approx(cases.expected("llama").grad_norms, rel=0.03)
     model = oracle.load_adapted(cases.model("llama"), result.folder / "adapter")
     assert result.column("eval_loss") == pytest.approx([oracle.mean_loss(model, cases.rows)], rel=5e-3)

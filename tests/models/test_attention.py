@@ -36,12 +36,12 @@ def situation(batch, half, device=CPU, dtype=torch.float32, **options):
 def emulated_varlen(query, key, value, query_ends, key_ends, most_queries, most_keys, *, scale, window_size, **options):
     """What flash attention documents: ranges of keys, a mask aligned at the bottom right, an inclusive window."""
     assert query.dtype == key.dtype == value.dtype and query_ends.dtype == key_ends.dtype == torch.int32
-    assert window_size[1] == 0 and (options.get("enable_gqa") or query.shape[1] == key.shape[1])
+    assert options.get("enable_gqa") or query.shape[1] == key.shape[1]
     outputs = []
     for (a, b), (c, d) in zip(*(itertools.pairwise(ends.tolist()) for ends in (query_ends, key_ends)), strict=True):
         assert b - a <= most_queries and d - c <= most_keys
         age = torch.arange(d - (b - a), d)[:, None] - torch.arange(c, d)
-        visible = (age >= 0) & ((age <= window_size[0]) | (window_size[0] < 0))
+        visible = ((-age <= window_size[1]) | (window_size[1] < 0)) & ((age <= window_size[0]) | (window_size[0] < 0))
         outputs.append(dense_attention(query[a:b], key[c:d], value[c:d], visible, Scores(scale)))
     return torch.cat(outputs)
 
@@ -55,7 +55,7 @@ def compare(name, share, reach, half, extras=False, gradients=True, **options):
         torch.randn(count, heads, 16, requires_grad=gradients)
         for count, heads in ((len(where.queries), 4), (tokens, 2), (tokens, 2))
     ]
-    scores = Scores(0.3, reach.window, *((2.0, torch.randn(4) + 2) if extras else ()))
+    scores = Scores(0.3, reach.window, *((2.0, torch.randn(4) + 2) if extras else ()), both_ways=reach.both_ways)
     ours = kernel.attend(*inputs, kernel.prepare(where, reach), scores)
     expected = dense_attention(*inputs, visibility(batch.forest, batch.position_ids, reach)[own], scores)
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-4)
@@ -65,9 +65,10 @@ def compare(name, share, reach, half, extras=False, gradients=True, **options):
         torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("half", HALVES)
-@pytest.mark.parametrize("reach", REACHES)
-@pytest.mark.parametrize("share", [False, True])
+BOTH_WAYS = [(False, Reach(window, both_ways=True), (0, 1)) for window in (None, 1, 5, 65, 110, 400)]
+
+
+@pytest.mark.parametrize(("share", "reach", "half"), [*itertools.product([False, True], REACHES, HALVES), *BOTH_WAYS])
 class TestEachBackend:
     @pytest.mark.parametrize("extras", [False, True], ids=["plain", "cap and sinks"])
     def test_eager(self, share, reach, half, extras):
@@ -109,6 +110,22 @@ def test_flex_forward(share, reach, extras):
     compare("flex", share, reach, (1, 2), extras, gradients=False)
 
 
+def test_eager_dropout_has_its_rate_and_the_gradient_of_its_own_masks():
+    ids = np.arange(70)
+    batch, eager = pack({0: Example(ids, ids)}, Packing(999)), BACKENDS["eager"].kernel
+    view = eager.prepare(situation(batch, (0, 1)), Reach())
+    torch.manual_seed(0)
+    query, key = (torch.randn(70, 1, 70, requires_grad=True) for _ in range(2))
+    value = torch.eye(70)[:, None].requires_grad_()  # the output is then the weights themselves
+    ours = eager.attend(query, key, value, view, Scores(0.1, dropout=0.25))
+    weights = dense_attention(query, key, value.detach(), torch.ones(70, 70).tril().bool(), Scores(0.1))
+    assert 1 - (ours > 0).sum() / (weights > 0).sum() == pytest.approx(0.25, abs=0.03)
+    expected = ((weights * (ours > 0) / 0.75)[:, 0] @ value[:, 0])[:, None]
+    grad = torch.randn_like(ours)
+    both = ([each, *torch.autograd.grad(each, (query, key, value), grad)] for each in (ours, expected))
+    torch.testing.assert_close(*both, atol=1e-5, rtol=1e-4)
+
+
 def test_flex_skips_the_blocks_of_other_examples():
     ids = np.ones(256, np.int64)
     batch = pack(dict.fromkeys(range(16), Example(ids, ids)), Packing(9999))
@@ -116,13 +133,14 @@ def test_flex_skips_the_blocks_of_other_examples():
     assert (int(mask.kv_num_blocks.sum()), int(mask.full_kv_num_blocks.sum())) == (32, 16)
 
 
-@pytest.mark.parametrize("reach", [Reach(), Reach(window=5)])
+@pytest.mark.parametrize("reach", [Reach(), Reach(window=5), Reach(both_ways=True), Reach(window=5, both_ways=True)])
 def test_torchs_flash_kernel_accepts_the_call(reach, monkeypatch):
     monkeypatch.setattr(flash, "HAS_FLASH_ATTN", False)
     batch, meta = make_batch(share=True), torch.device("meta")
     shapes = [(len(batch.input_ids), heads, 64) for heads in (4, 2, 2)]
     inputs = [torch.empty(shape, device=meta, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
-    output = flash.attend(*inputs, flash.prepare(situation(batch, (0, 1), meta), reach), Scores(0.1, reach.window))
+    scores = Scores(0.1, reach.window, both_ways=reach.both_ways)
+    output = flash.attend(*inputs, flash.prepare(situation(batch, (0, 1), meta), reach), scores)
     assert [tuple(each.shape) for each in torch.autograd.grad(output.sum(), inputs)] == shapes
 
 

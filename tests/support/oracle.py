@@ -33,6 +33,7 @@ def write_random_adapter(base, folder, rank=4, **options):
         if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
         and name.rpartition(".")[2] not in _NEVER
         and not any(word in name for word in ("vision", "projector", "mixer.out_proj", "mamba.out_proj"))
+        and name.startswith(f"{model.base_model_prefix}." if not model.can_generate() else "")
     ]
     experts = [name for name, each in model.named_parameters() if each.ndim == 3 and ".experts." in name]
     settings = {"r": rank, "lora_alpha": 2 * rank, "target_modules": linears, "target_parameters": experts or None}
@@ -58,13 +59,28 @@ def label_count(rows):
     return sum(label != -100 for row in rows for label in row["labels"][1:])
 
 
+def next_token_loss(model, rows):
+    return sum(summed_loss(model, row) for row in rows) / label_count(rows)
+
+
 @torch.no_grad()
 def mean_loss(model, rows):
     return sum(summed_loss(model.eval(), row).item() for row in rows) / label_count(rows)
 
 
-def train(base, adapter, rows, steps, batch_size, optimizer="adamw", lr=1e-2, max_grad_norm=0.5, weight_decay=0.1):
-    """Rows in file order, at a constant rate."""
+def train(
+    base,
+    adapter,
+    rows,
+    steps,
+    batch_size,
+    optimizer="adamw",
+    lr=1e-2,
+    max_grad_norm=0.5,
+    weight_decay=0.1,
+    step_loss=None,
+):
+    """Rows in file order, at a constant rate. `step_loss(model, rows)` takes the place of the next-token loss."""
     model = load_adapted(base, adapter, is_trainable=True).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # With the default epsilon, AdamW turns the rounding in a gradient near zero into a whole step.
@@ -74,7 +90,7 @@ def train(base, adapter, rows, steps, batch_size, optimizer="adamw", lr=1e-2, ma
     outcome = Outcome([], [], {})
     for step in range(steps):
         batch = batches[step % len(batches)]
-        loss = sum(summed_loss(model, row) for row in batch) / label_count(batch)
+        loss = (step_loss or next_token_loss)(model, batch)
         loss.backward()
         outcome.losses.append(loss.item())
         outcome.grad_norms.append(torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm or float("inf")).item())

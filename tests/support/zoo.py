@@ -157,14 +157,30 @@ UNLISTED = {
     # transformers' own sdpa and eager attention disagree on it.
     "gemma_bidirectional": ("gemma", _BASE | {"head_dim": 8, "use_bidirectional_attention": True}),
 }
+_ENCODER = {key: value for key, value in _BASE.items() if key != "num_key_value_heads"}
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+ENCODERS = {
+    "modernbert": (
+        "modernbert",
+        _ENCODER
+        | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 6}
+        | {"cls_token_id": 1, "sep_token_id": 2},
+    ),
+    "bert": ("bert", _ENCODER | _NO_DROPOUT),
+    "roberta": ("roberta", _ENCODER | _NO_DROPOUT | {"pad_token_id": 5}),  # which some rows contain
+    "distilbert": ("distilbert", _ENCODER | {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0}),
+    "deberta": ("deberta-v2", _ENCODER | _NO_DROPOUT),
+}
 
 
 def tiny_config(name, **changes):
-    kind, settings = (LISTED | UNLISTED)[name]
+    kind, settings = (LISTED | UNLISTED | ENCODERS)[name]
     return transformers.AutoConfig.for_model(kind, **(settings | changes))
 
 
 def model_class(config):
+    if config.model_type in {kind for kind, _ in ENCODERS.values()}:
+        return transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
     multimodal = config.get_text_config() is not config
     auto = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if multimodal else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return auto[type(config)]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 
 from ftkit.checkpoint import folders
 from ftkit.checkpoint.adapter_files import WEIGHTS_FILE
@@ -40,7 +40,9 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         raise Damaged(folder, f"{min(missing)} is missing")
     try:
         for name in sorted(present):
-            used = name in manifest.files or (name.startswith("optimizer/") and name.endswith(".safetensors"))
+            used = name in manifest.files or (
+                name.startswith(("optimizer/", "objective/")) and name.endswith(".safetensors")
+            )
             if used and file_checksum(folder / name) != manifest.files.get(name):
                 raise Damaged(folder, f"{name} does not match its checksum")
     except OSError as error:
@@ -91,3 +93,22 @@ def load_optimizer(folder: Path, optimizer: ShardOptimizer, parameters: Mapping[
         reader.read_into(shards)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise Damaged(folder, f"its optimizer state does not fit its adapter ({error})") from error
+
+
+@torch.no_grad()
+def load_memory(folder: Path, sharded: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What the objective had gathered. It fills `sharded` in place, and reads any other tensor whole."""
+    if not (folder / "objective").is_dir():
+        raise UserError(
+            f"Cannot resume {folder}: another recipe wrote it, and it lacks what this one keeps in a checkpoint. "
+            f"Start a new run from its weights with lora.init_from={folder} and another output_dir."
+        )
+    try:
+        reader = ShardReader(folder / "objective")
+        others = {name: each for name, each in reader.stored.items() if name not in sharded}
+        tensors = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in others.items()}
+        tensors |= sharded
+        reader.read_into({name: Shard.of(each) for name, each in tensors.items()})
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise Damaged(folder, f"its objective's state does not fit this run ({error})") from error
+    return tensors

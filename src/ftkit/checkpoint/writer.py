@@ -28,11 +28,16 @@ class Snapshot:
     metrics: list[str]
     weights: dict[str, Shard]
     optimizer: dict[str, Shard]
+    objective: dict[str, Shard] = dataclasses.field(default_factory=dict)
 
 
 @torch.no_grad()
 def take_snapshot(
-    manifest: Manifest, metrics: list[str], parameters: Mapping[str, nn.Parameter], optimizer: ShardOptimizer
+    manifest: Manifest,
+    metrics: list[str],
+    parameters: Mapping[str, nn.Parameter],
+    optimizer: ShardOptimizer,
+    objective: Mapping[str, Tensor] | None = None,
 ) -> Snapshot:
     """Copies of this rank's shards, with no collective. A forward or backward pass may be running meanwhile."""
     devices = set()
@@ -48,9 +53,11 @@ def take_snapshot(
         for kind, value in optimizer.state_of(parameter).items():
             shard = place if value.ndim else Shard.of(value)  # a count of steps is no shard of the parameter
             learned[f"{name}.{kind}"] = shard._replace(values=on_host(value))
+    memory = {name: Shard.of(each) for name, each in (objective or {}).items()}
+    memory = {name: shard._replace(values=on_host(shard.values)) for name, shard in memory.items()}
     for device in devices - {torch.device("cpu")}:
         torch.accelerator.current_stream(device).synchronize()
-    return Snapshot(manifest, list(metrics), weights, learned)
+    return Snapshot(manifest, list(metrics), weights, learned, memory)
 
 
 @dataclass(frozen=True)
@@ -68,8 +75,9 @@ class Writer:
         try:
             self._on_rank_0(lambda: aside.mkdir(parents=True))
             write_shards(aside / "weights", snapshot.weights, self.group)
-            if snapshot.optimizer:
-                write_shards(aside / "optimizer", snapshot.optimizer, self.group)
+            for name, shards in (("optimizer", snapshot.optimizer), ("objective", snapshot.objective)):
+                if shards:
+                    write_shards(aside / name, shards, self.group)
             self._on_rank_0(lambda: self._complete(snapshot, target))
         except (OSError, SafetensorError) as error:
             if dist.get_rank(self.group) == 0:

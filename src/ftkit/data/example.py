@@ -6,12 +6,19 @@ from typing import Protocol
 import numpy as np
 
 IGNORED = -100
+MASK_LATER = -1  # as a label: masked-LM training may hide this token and predict it
 
 
 @dataclass(frozen=True)
 class Example:
     input_ids: np.ndarray
-    labels: np.ndarray  # unshifted, `IGNORED` where nothing is supervised; the first one is never predicted
+    labels: np.ndarray  # unshifted, `IGNORED` where nothing is supervised; a causal model never predicts the first
+    rejected: "Example | None" = None  # of a preference pair, whose chosen side is this example itself
+
+    @property
+    def sides(self) -> tuple["Example", ...]:
+        """The sequences that must share a micro-batch."""
+        return (self,) if self.rejected is None else (self, self.rejected)
 
 
 class Examples(Protocol):

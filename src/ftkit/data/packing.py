@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ftkit.batch import Batch, Forest, Segment
-from ftkit.data.dealing import Prefixes, deal
+from ftkit.data.dealing import Prefixes, common_prefix, deal
 from ftkit.data.example import IGNORED, Example
 
 
@@ -18,7 +18,9 @@ class Packing:
     share_prefixes: bool = False
     multiple: int = 1  # TP and CP cut a micro-batch into equal slices
     fixed_sizes: tuple[int, ...] = ()  # when given, the only lengths that a micro-batch may have
-    longest: int = 2  # of the run's examples
+    longest: int = 2  # of the run's sequences
+    sides: int = 1  # sequences in each example
+    causal: bool = True  # a label is predicted from the token before it, and otherwise from its own
 
     def padded_length(self, tokens: int) -> int:
         if self.fixed_sizes:
@@ -31,13 +33,22 @@ def micro_batches(examples: Mapping[int, Example], packing: Packing, rank: int =
     """This data-parallel rank's part of a step. A rank with nothing to do gets empty micro-batches."""
     indices = list(examples)
     limit = packing.micro_batch_tokens if packing.together else 1
-    sequences = [examples[index].input_ids for index in indices]
-    groups = deal(sequences, ranks, limit, packing.share_prefixes and packing.together)[rank]
+    sharing = packing.share_prefixes and packing.together
+    groups = deal([_as_one(examples[index], sharing) for index in indices], ranks, limit, sharing)[rank]
     return [pack({indices[place]: examples[indices[place]] for place in sorted(group)}, packing) for group in groups]
 
 
+def _as_one(example: Example, sharing: bool) -> np.ndarray:
+    """For dealing: a sequence that is as long as the example will be, and has the prefixes that it has."""
+    if example.rejected is None:
+        return example.input_ids
+    shared = common_prefix(example.input_ids, example.rejected.input_ids) if sharing else 0
+    fork = [2**31 + shared] if shared else []  # branches that start at different places have nothing in common
+    return np.concatenate([example.input_ids, np.array(fork, np.int64), example.rejected.input_ids[shared:]])
+
+
 def pack(examples: Mapping[int, Example], packing: Packing, at_least: int = 0) -> Batch:
-    members = list(examples.values())
+    members = [side for example in examples.values() for side in example.sides]
     sequences = [example.input_ids for example in members]
     places: list[np.ndarray] = [np.empty(0, np.int64)] * len(members)  # of each example's tokens in the batch
     ids, positions, before = [], [], []  # `before` is the place of the token that a token follows, or -1
@@ -56,16 +67,18 @@ def pack(examples: Mapping[int, Example], packing: Packing, at_least: int = 0) -
     positions.append(padding_positions)
     before.append(np.where(padding_positions == 0, -1, length + padding - 1))
 
-    labelled = [np.flatnonzero(example.labels[1:] != IGNORED) for example in members]
+    shift = int(packing.causal)
+    labelled = [np.flatnonzero(example.labels[shift:] != IGNORED) for example in members]
     return Batch(
         input_ids=_joined(ids),
         position_ids=_joined(positions),
         forest=_forest(np.concatenate(before)),
         label_positions=_joined([place[where] for place, where in zip(places, labelled, strict=True)]),
-        labels=_joined([example.labels[where + 1] for example, where in zip(members, labelled, strict=True)]),
+        labels=_joined([example.labels[where + shift] for example, where in zip(members, labelled, strict=True)]),
         label_counts=tuple(map(len, labelled)),
         examples=tuple(examples),
         padding=len(padding),
+        sides=packing.sides,
     )
 
 

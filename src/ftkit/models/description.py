@@ -15,6 +15,7 @@ from ftkit.adapters.targets import Candidates
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
 from ftkit.models import anatomy
+from ftkit.models.encoders import LISTED_ENCODERS, is_encoder, masked_class
 from ftkit.models.families import (
     FAMILIES,
     LOGIT_CAP,
@@ -71,18 +72,33 @@ class ModelDescription:
     def text_config(self) -> Any:
         return self.config.get_text_config()
 
+    @property
+    def bidirectional(self) -> bool:
+        return is_encoder(self.model_class, self.config)
 
-def describe_model(model: ModelConfig) -> ModelDescription:
+    @property
+    def no_cache(self) -> dict[str, bool]:
+        """For the model's forward pass."""
+        return {} if self.bidirectional else {"use_cache": False}
+
+
+def describe_model(model: ModelConfig, *, masked: bool = False, dropout: bool = True) -> ModelDescription:
+    """`masked` asks for a masked language model, not a causal one. Without `dropout`, the model's own is turned off."""
     config = _read_config(model_folder(model), model.path)
     if getattr(config.get_text_config(), "layerdrop", 0):
         log.warn("The model's layerdrop is turned off: ranks that skip different layers cannot share their weights.")
         config.get_text_config().layerdrop = 0.0
-    return describe(_model_class(config, model.path), config)
+    for key, value in () if dropout else config.get_text_config().to_dict().items():
+        if is_dropout_key(key, value):
+            setattr(config.get_text_config(), key, 0.0)
+    return describe((_encoder_class if masked else _model_class)(config, model.path), config)
 
 
 def describe(model_class: Any, config: Any) -> ModelDescription:
     text = config.get_text_config()
     listed = text.model_type in FAMILIES and (text is config or _passes_text_through(config))
+    if is_encoder(model_class, config):
+        listed = config.model_type in LISTED_ENCODERS
     family = FAMILIES.get(text.model_type, Family())
     model = build_skeleton(model_class, config, torch.float32)
     decoder = anatomy.decoder_path(model)
@@ -158,11 +174,22 @@ def _model_class(config: Any, shown: str) -> Any:
         classes.reverse()  # the causal class may expect the text config alone
     saved_as = config.architectures or ()
     # An encoder such as BERT has a causal class too, in which each token would see its own label.
-    encodes = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if not classes or config.is_encoder_decoder or encodes:
-        raise UserError(f"model.path={shown} is a {config.model_type} model, which is not a causal language model.")
+    if not classes or config.is_encoder_decoder or masked_class(config):
+        advice = " Use recipe=lora_mlm_distributed." if masked_class(config) else ""
+        raise UserError(
+            f"model.path={shown} is a {config.model_type} model, which is not a causal language model.{advice}"
+        )
     # The class that wrote the files decides the names in the adapter.
     return next((candidate for candidate in classes if candidate.__name__ in saved_as), classes[0])
+
+
+def _encoder_class(config: Any, shown: str) -> Any:
+    if (found := masked_class(config)) is None:
+        raise UserError(
+            f"model.path={shown} is a {config.model_type} model, which is not a masked language model. "
+            "Choose one, such as model=modernbert_base."
+        )
+    return found
 
 
 def _fast_path_obstacle(model: Any, listed: bool, attention: list[nn.Module]) -> str | None:
@@ -173,7 +200,8 @@ def _fast_path_obstacle(model: Any, listed: bool, attention: list[nn.Module]) ->
         return "it has layers that carry a state from token to token"
     if others := sorted(kinds - set(ATTENTION_KINDS)):
         return f"it has layers of type {others[0]}"
-    if not all(getattr(each, "is_causal", True) for each in (text, *attention)):
+    causal = all(getattr(each, "is_causal", True) for each in (text, *attention))
+    if not causal and not is_encoder(type(model), model.config):
         return "it has attention layers that are not causal"
     if varying := sorted((text.per_layer_attributes or set()) - PER_LAYER_SIZES):
         return f"its {varying[0]} differs from layer to layer"

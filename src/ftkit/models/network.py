@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,19 @@ from ftkit.batch import Batch
 from ftkit.models.attention.backends import BACKENDS
 from ftkit.models.attention.interface import Context
 from ftkit.models.attention.spans import Reach, Situation
+from ftkit.models.encoders import encoder_positions, is_encoder
 from ftkit.runtime.collectives import Group
 from ftkit.runtime.device import to_device
 
 T = TypeVar("T")
+
+
+class Labelled(NamedTuple):
+    """The labelled positions among this CP rank's tokens, for a loss that needs whole distributions."""
+
+    states: Tensor  # [positions, width]
+    labels: Tensor  # [positions]
+    logits: Callable[[Tensor], tuple[Tensor, Tensor]]  # of some states: this TP rank's logits, and their token ids
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Outputs:
 
     hidden: Tensor  # [this CP rank's tokens, hidden]; on the plain path, the logits
     label_log_probs: Callable[[], Tensor]  # of `batch.labels`, in float32
+    labelled: Callable[[], Labelled] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,8 @@ class Network(nn.Module):
         self.device, self.dtype, self.fast = device, dtype, fast
         self.towers = towers  # paths of the parts that text never reaches
         self.cp, self.tp = cp, tp
+        self.bidirectional = is_encoder(type(model), model.config)
+        self._no_cache = {} if self.bidirectional else {"use_cache": False}
 
     @property
     def sharers(self) -> int:
@@ -69,14 +81,22 @@ class Network(nn.Module):
         return read(self._plain(batch) if self.fast is None else self._packed(batch, self.fast), batch)
 
     def _plain(self, batch: Batch) -> Outputs:
-        """One example through the model's own forward pass."""
-        logits = self.model(input_ids=self._send(batch.input_ids)[None], use_cache=False).logits[0]
+        """Each side of one example through the model's own forward pass. A rank with no example calls it as often."""
+        runs = batch.forest.segments[: batch.sides] if batch.examples else batch.forest.segments[:1] * batch.sides
+        ids = self._send(batch.input_ids)
+        parts = [self.model(input_ids=ids[None, start:stop], **self._no_cache).logits[0] for start, stop, _ in runs]
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts)
+
+        def labelled() -> Labelled:
+            states, tokens = logits.index_select(0, self._send(batch.label_positions)), logits.shape[1]
+            columns = torch.arange(tokens, device=self.device)
+            return Labelled(states, self._send(batch.labels), lambda some: (some.float(), columns))
 
         def label_log_probs() -> Tensor:
-            labelled = logits.index_select(0, self._send(batch.label_positions)).float()
-            return -nn.functional.cross_entropy(labelled, self._send(batch.labels), reduction="none")
+            states, labels, _ = labelled()
+            return -nn.functional.cross_entropy(states.float(), labels, reduction="none")
 
-        return Outputs(logits, label_log_probs)
+        return Outputs(logits, label_log_probs, labelled)
 
     def _packed(self, batch: Batch, fast: FastPath) -> Outputs:
         share = len(batch.input_ids) // self.cp.size
@@ -87,10 +107,19 @@ class Network(nn.Module):
         kernel = BACKENDS[fast.backend].kernel
         views = [kernel.prepare(situation, reach) for reach in fast.reaches]
         context = Context(kernel.attend, views, positions, self.cp, self.tp)
-        decoder = self.model.get_submodule(fast.decoder)
-        output = decoder(input_ids=ids[None], position_ids=positions[None], use_cache=False, ftkit_context=context)
+        body = self.model.get_submodule(fast.decoder)
+        if self.bidirectional:
+            # Its own layers before the output head must run too. Given no labels, our head hands their result on.
+            body, positions = self.model, self._send(encoder_positions(self.model, batch))
+        output = body(input_ids=ids[None], position_ids=positions[None], ftkit_context=context, **self._no_cache)
         hidden = self.tp.gather(output[0][0])
-        return Outputs(hidden, lambda: self._label_log_probs(hidden, batch, own, fast))
+        job = (hidden, batch, own, fast)
+        return Outputs(hidden, lambda: self._label_log_probs(*job), lambda: self._labelled(*job))
+
+    def _labelled(self, hidden: Tensor, batch: Batch, own: range, fast: FastPath) -> Labelled:
+        here = (batch.label_positions >= own.start) & (batch.label_positions < own.stop)
+        states = hidden.index_select(0, self._send(batch.label_positions[here] - own.start))
+        return Labelled(states, self._send(batch.labels[here]), self.model.get_submodule(fast.head).local_logits)
 
     def _label_log_probs(self, hidden: Tensor, batch: Batch, own: range, fast: FastPath) -> Tensor:
         # A label inside a shared prefix belongs to several examples, and is computed once.

@@ -54,7 +54,7 @@ def _faithful(twin: ModelDescription, model: ModelDescription) -> ModelDescripti
     if twin.sizes.parameters > _MOST_PARAMETERS:
         raise ValueError(f"it still has {twin.sizes.parameters:,} parameters")
     if not model.listed:  # sizes that do not fit together show only in a forward pass
-        random_twin(twin, torch.device("cpu"))(input_ids=torch.arange(1, 5)[None], use_cache=False)
+        random_twin(twin, torch.device("cpu"))(input_ids=torch.arange(1, 5)[None], **twin.no_cache)
     return twin
 
 
@@ -81,7 +81,8 @@ def _shrunken(model: ModelDescription, layers: int, narrow: bool, tp: int, ep: i
             for index, own in per_layer.items()
             if int(index) < layers
         }
-    return describe(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return describe(model.model_class if model.bidirectional else causal[type(config)], config)
 
 
 def _shrink_values(config: Any, model: ModelDescription, tp: int, ep: int) -> None:

@@ -21,6 +21,7 @@ def choose_layout(
         )
     for key, degree in (("tp", wanted.tp), ("cp", wanted.cp)):
         obstacle = plain_because or (model.unsplittable_because if key == "tp" else None)
+        obstacle = "ftkit splits no encoder" if model.bidirectional else obstacle
         if degree > 1 and obstacle:
             raise UserError(f"parallel.{key}={degree} cannot split this model: {obstacle}. Use parallel.{key}=1.")
     sizes = model.sizes

@@ -51,7 +51,7 @@ def make_plan(
     together = _choose_packing(config, model, work, plain_because, choices)
     sharing = _choose_sharing(config, model, work, world, together, choices)
     memory = MemoryModel(model.sizes, layout, dtype.itemsize, config.lora.rank, world.device.type != "cpu", fast)
-    fitted = fit(config, memory, world.memory, work, together, sharing, choices)
+    fitted = fit(config, memory, world.memory - work.held_bytes, work, together, sharing, choices)
     steps, warmup = _choose_length(config, work, choices)
 
     tokens = steps * min(config.train.global_batch_size, work.examples) * work.mean_length * (1 - work.shared * sharing)
@@ -59,23 +59,25 @@ def make_plan(
     flops = needed_flops(model.sizes, config.lora.rank, adapted)
     work_of_a_rank = flops.per_token * tokens / world.size
     mode = kernels.choose_compile(config, attention, plain_because, layout, fitted, world, work_of_a_rank, choices)
-    multiple, most_spans = layout.cp * layout.tp, None
+    multiple, longest, most_spans = layout.cp * layout.tp, max(2, work.longest_sequence), None
     sizes: tuple[int, ...] = ()
-    if mode == "reduce-overhead" or (fast and BACKENDS[attention].needs_fixed_sizes):
+    if mode == "reduce-overhead" or work.fixed_sizes or (fast and BACKENDS[attention].needs_fixed_sizes):
         filled = min(fitted.micro_batch_tokens, config.train.global_batch_size * work.longest) if together else 0
         sizes = choices.settle("micro-batch sizes", kernels.fixed_sizes(max(filled, work.longest), multiple), "fixed")
     if mode == "reduce-overhead":
         # Each example and each run of padding, cut at every chunk.
         chunk = getattr(model.text_config, "attention_chunk_size", None) or sizes[-1]
-        most_spans = config.train.global_batch_size + sizes[-1] // chunk + sizes[-1] // max(2, work.longest) + 1
+        most_spans = config.train.global_batch_size * work.sides + sizes[-1] // chunk + sizes[-1] // longest + 1
     return Plan(
         layout=layout,
         dtype=dtype,
         fast=fast,
         attention=attention,
         targets=targets,
-        packing=Packing(fitted.micro_batch_tokens, together, sharing, multiple, sizes, work.longest),
-        longest=max(2, work.longest),
+        packing=Packing(
+            fitted.micro_batch_tokens, together, sharing, multiple, sizes, longest, work.sides, not model.bidirectional
+        ),
+        longest=longest,
         recomputation=fitted.recomputation,
         keep_gathered=fitted.keep_gathered,
         compile=mode,
@@ -85,7 +87,7 @@ def make_plan(
         steps=steps,
         warmup_steps=warmup,
         flops=flops,
-        memory=fitted.memory,
+        memory=fitted.memory + work.held_bytes,
         choices=tuple(choices),
     )
 
@@ -118,8 +120,8 @@ def _plain_because(
 def _choose_packing(
     config: Config, model: ModelDescription, work: Workload, plain_because: str | None, choices: Choices
 ) -> bool:
-    obstacle = plain_because
-    if model.rope_changes_after is not None and work.longest > model.rope_changes_after:
+    obstacle = plain_because or work.apart_because
+    if model.rope_changes_after is not None and work.longest_sequence > model.rope_changes_after:
         obstacle = f"past {model.rope_changes_after:,} tokens, its RoPE depends on the longest example in the batch"
         if config.parallel.cp > 1:
             raise UserError(f"parallel.cp cannot split this model: {obstacle}. Lower dataset.max_seq_len to that.")
@@ -137,6 +139,8 @@ def _choose_sharing(
     obstacle = None
     if not together:
         obstacle = "examples are not packed"
+    elif model.bidirectional:
+        obstacle = "in an encoder, the first tokens depend on those that follow"
     elif config.lora.dropout or model.has_dropout:
         obstacle = "with dropout, each example needs masks of its own"
     elif config.train.compile == "reduce-overhead":

@@ -20,6 +20,16 @@ class Workload:
     shared: float = 0.0  # the share of a step's tokens that common prefixes would save
     added_tokens: tuple[int, ...] = ()
     done: Progress = field(default_factory=Progress)  # before the checkpoint that the run resumes
+    sides: int = 1  # sequences in an example; `mean_length` and `longest` count them all
+    longest_side: int | None = None
+    # What a second model, such as a teacher, asks of the run.
+    held_bytes: int = 0
+    apart_because: str | None = None
+    fixed_sizes: bool = False
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.longest_side or self.longest
 
 
 def training_order(config: Config, examples: int) -> Order:
@@ -30,14 +40,17 @@ def measure_workload(config: Config, data: Data, tokenizer: Any) -> Workload:
     order = training_order(config, len(data.train))
     tokens = distinct = 0
     for position in range(0, order.size, order.batch_size)[:_SAMPLED_STEPS]:
-        prefixes = Prefixes([data.train[index].input_ids for index in order.take(position)])
+        prefixes = Prefixes([side.input_ids for index in order.take(position) for side in data.train[index].sides])
         tokens += sum(prefixes.lengths)
         distinct += sum(prefixes.lengths) - sum(prefixes.shared)
-    added = config.dataset.added_tokens
+    added, sides = config.dataset.added_tokens, len(data.train[0].sides)
+    sets = (data.train, data.validation, data.train_rejected, data.validation_rejected)
     return Workload(
         examples=order.size,
         mean_length=float(data.train.lengths.mean()),
         longest=max(int(each.lengths.max()) for each in (data.train, data.validation) if each),
         shared=1 - distinct / tokens,
         added_tokens=tuple(sorted(set(tokenizer.convert_tokens_to_ids(list(added))))) if added else (),
+        sides=sides,
+        longest_side=max(int(each.column("length").max()) for each in sets if each) if sides > 1 else None,
     )

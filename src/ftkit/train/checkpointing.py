@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ftkit.checkpoint.adapter_files import companion_files
-from ftkit.checkpoint.stored import load_optimizer
+from ftkit.checkpoint.stored import load_memory, load_optimizer
 from ftkit.checkpoint.writer import Snapshot, Writer, take_snapshot
 from ftkit.config.manifest import Manifest
 from ftkit.config.resume_defaults import dotted_keys
 from ftkit.errors import UserError
+from ftkit.objectives.objective import Remembers
 from ftkit.plan.plan import Plan
 from ftkit.runtime import log
 from ftkit.train.optimizer import scheduled_rate
@@ -61,6 +62,10 @@ class Checkpointer:
         config, checkpoint = self.run.config, self.run.checkpoint
         assert checkpoint is not None
         load_optimizer(checkpoint.folder, self.state.optimizer, self.state.parameters)
+        if isinstance(objective := self.state.objective, Remembers):
+            with objective.memory() as tensors:
+                stored = load_memory(checkpoint.folder, tensors)
+            objective.recall(stored)
         self._latest = checkpoint.folder
         progress = self.state.progress = dataclasses.replace(checkpoint.manifest.progress)
         state_changes(config, checkpoint, self._planned, scheduled_rate(config, self.plan, progress.step))
@@ -92,6 +97,7 @@ class Checkpointer:
     def _check_space(self) -> None:
         weights = sum(each.numel() * each.element_size() for each in self.state.parameters.values())
         needed = weights * (2 if self.run.config.optimizer.name == "sgd" else 3)
+        needed += weights * isinstance(self.state.objective, Remembers)
         usage = shutil.disk_usage(self.run.output.folder)
         if usage.total and usage.free < needed:  # some mounts report no size at all
             raise UserError(
@@ -132,7 +138,10 @@ class Checkpointer:
         run, state = self.run, self.state
         self._saved, self._saved_at = dataclasses.replace(state.progress), time.monotonic()
         manifest = Manifest(self._saved, dotted_keys(run.config), self._planned, run.fingerprints)
-        snapshot = take_snapshot(manifest, run.output.metrics, state.parameters, state.optimizer)
+        with (
+            state.objective.memory() if isinstance(state.objective, Remembers) else contextlib.nullcontext({}) as memory
+        ):
+            snapshot = take_snapshot(manifest, run.output.metrics, state.parameters, state.optimizer, memory)
         self._saving = threading.Thread(target=self._write, args=(snapshot,), name="ftkit-save", daemon=True)
         self._saving.start()
 

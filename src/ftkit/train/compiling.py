@@ -5,8 +5,8 @@ import torch
 
 from ftkit.data.example import Example
 from ftkit.data.packing import pack
-from ftkit.models.attention.backends import BACKENDS
 from ftkit.models.network import Outputs
+from ftkit.objectives.objective import Remembers
 from ftkit.parallel import fsdp
 from ftkit.parallel.compilation import compiled_graphs, last_recompile_cause
 from ftkit.runtime import log
@@ -19,9 +19,9 @@ class CompileWatch:
     def __init__(self, stepper: Stepper, evaluates: bool) -> None:
         plan = stepper.plan
         self.expected: int | None = None
-        if plan.compile or (plan.fast and BACKENDS[plan.attention].needs_triton):
+        if plan.compile or plan.packing.fixed_sizes:  # attention that needs them is always compiled
             log.info(f"Compiling {'the blocks' if plan.compile else 'attention'}. Later runs find it in the cache.")
-            _warm_up(stepper, evaluates)
+            _warm_up(stepper, evaluates or isinstance(stepper.objective, Remembers))
             self.expected = compiled_graphs()
 
     def check(self, step: int) -> None:
@@ -41,6 +41,7 @@ def _warm_up(stepper: Stepper, evaluates: bool) -> None:
     for size in (plan.packing.fixed_sizes or (typical, shortest)) * rounds:
         ids = np.zeros(min(plan.longest, size // 2), np.int64)
         batch = pack({0: Example(ids, ids)}, plan.packing, at_least=size)
+        stepper.objective.prepare(pack({}, plan.packing, at_least=size), network)  # it may run a model of its own
         fsdp.begin_micro_batch(network, last=True, keep_gathered=plan.keep_gathered)
         network(batch, _any_loss).backward()
         if evaluates:

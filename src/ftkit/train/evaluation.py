@@ -13,8 +13,9 @@ def evaluate(stepper: Stepper, examples: Examples, batch_size: int) -> dict[str,
     stepper.network.eval()
     for first in range(0, len(examples), batch_size):
         step = {index: examples[index] for index in range(first, min(len(examples), first + batch_size))}
-        count += stepper.objective.count(list(step.values()))
-        stepper.forward(stepper.micro_batches(step), sums)
+        batches, divisor = stepper.open_step(step, epoch=None)
+        count += divisor
+        stepper.forward(batches, sums)
     stepper.network.train()
     fsdp.reshard(stepper.network)
     return {f"eval_{name}": sum(shares) / count for name, shares in stepper.collect(sums).items()}

@@ -3,9 +3,10 @@
 from typing import Any
 
 from ftkit.build import build
-from ftkit.checkpoint.adapter_files import read_adapter
+from ftkit.checkpoint.adapter_files import StoredAdapter, read_adapter
 from ftkit.checkpoint.fingerprints import data_fingerprint, model_fingerprint
 from ftkit.checkpoint.stored_weights import StoredWeights
+from ftkit.config.schema import LoraConfig, ModelConfig
 from ftkit.data.prepare import Data
 from ftkit.errors import UserError
 from ftkit.models.description import ModelDescription
@@ -25,16 +26,36 @@ def check_data(run: Run, data: Data) -> None:
 
 
 def load_network(run: Run, model: ModelDescription, plan: Plan) -> Network:
-    config, world = run.config, run.world
+    config = run.config
     adapter = str(run.checkpoint.folder) if run.checkpoint else config.lora.init_from
     start = read_adapter(adapter, config.lora) if adapter else config.seed
-    if world.local_rank == 0:
-        model_folder(config.model, weights=True)  # one download for each node
-    world.wait_for_all()
-    weights = StoredWeights(model_folder(config.model, weights=True), model)
-    _record(run, "base model", model_fingerprint(weights.folder, world), fixed_by="model")
-    network = build(model, weights, config.lora, plan, run.meshes(plan.layout), world.device, start)
-    world.wait_for_all()  # a slow disk must not run into the timeout of the first step's collectives
+    weights = _stored_weights(run, config.model, model)
+    _record(run, "base model", model_fingerprint(weights.folder, run.world), fixed_by="model")
+    return _built(run, model, weights, config.lora, plan, start)
+
+
+def load_frozen_network(run: Run, subject: str, source: ModelConfig, model: ModelDescription, plan: Plan) -> Network:
+    """A second model, on a plan without adapters."""
+    weights = _stored_weights(run, source, model)
+    fingerprint = model_fingerprint(weights.folder, run.world)
+    _record(run, subject, fingerprint)
+    if run.checkpoint and run.checkpoint.manifest.fingerprints.get(subject) != fingerprint:
+        raise refusal(run.checkpoint, f"the {subject} has changed (model.path={source.path})")
+    return _built(run, model, weights, LoraConfig(), plan, start=0)
+
+
+def _stored_weights(run: Run, source: ModelConfig, model: ModelDescription) -> StoredWeights:
+    if run.world.local_rank == 0:
+        model_folder(source, weights=True)  # one download for each node
+    run.world.wait_for_all()
+    return StoredWeights(model_folder(source, weights=True), model)
+
+
+def _built(
+    run: Run, model: ModelDescription, weights: StoredWeights, lora: LoraConfig, plan: Plan, start: StoredAdapter | int
+) -> Network:
+    network = build(model, weights, lora, plan, run.meshes(plan.layout), run.world.device, start)
+    run.world.wait_for_all()  # a slow disk must not run into the timeout of the first step's collectives
     return network
 
 

@@ -14,7 +14,6 @@ from ftkit.data.prepare import Data
 from ftkit.errors import UserError
 from ftkit.models.network import Network
 from ftkit.objectives.objective import Objective
-from ftkit.objectives.sft import supervised_tokens
 from ftkit.parallel.compilation import compiled_graphs
 from ftkit.parallel.gradients import clip
 from ftkit.parallel.verification import verify_gradients
@@ -40,7 +39,7 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
     check_data(run, data)  # a recipe may have changed it since its own check
     stepper = Stepper(network.train(), objective, plan, run.meshes(plan.layout))
     optimizer = build_optimizer(stepper.parameters, config.optimizer, plan.optimizer)
-    state = TrainState(network, dict(trainable_parameters(network)), optimizer)
+    state = TrainState(network, dict(trainable_parameters(network)), optimizer, objective=objective)
     checkpoints = Checkpointer(run, plan, state, tokenizer)
     progress, order = state.progress, training_order(config, len(data.train))
     keep_freed_memory(run.world.device)
@@ -65,7 +64,7 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
             examples = {index: data.train[index] for index in order.take(progress.position)}
             # Dropout depends on the step, not on what was drawn before, so no random state needs saving.
             torch.manual_seed(derive_seed(config.seed, "dropout", progress.step, run.world.rank))
-            result = stepper.gradients(examples, vote=checkpoints.minutes_are_up)
+            result = stepper.gradients(examples, checkpoints.minutes_are_up, progress.position // order.size)
             if not result.finite:
                 raise _not_finite(progress.step + 1, result, examples, data.train)
             if progress.step == 0:
@@ -105,13 +104,13 @@ def _note_validation(progress: Progress, loss: float, keep_best: bool) -> None:
 def _metrics(
     step: int, rate: float, result: StepResult, examples: list[Example], seconds: float, peak_rate: float
 ) -> dict[str, float]:
-    tokens = sum(len(example.input_ids) for example in examples)
+    tokens = sum(len(side.input_ids) for example in examples for side in example.sides)
     return {
         "step": step,
         **result.means,
         "grad_norm": result.grad_norm,
         "lr": rate,
-        "supervised_tokens": supervised_tokens(examples),
+        "supervised_tokens": result.labels,
         "tokens": tokens,
         "computed_tokens": result.computed_tokens,
         "step_seconds": seconds,

@@ -45,7 +45,7 @@ def _find_fault(run: Run, model: ModelDescription, plan: Plan) -> tuple[str | No
     """What is to blame, and what happened. Nothing is to blame where there is no twin to judge by."""
     device = run.world.device
     if plan.fast:
-        job = (plan.attention, device, plan.dtype, model.sizes.head_size, model.attention_features)
+        job = (plan.attention, device, plan.dtype, model.sizes.head_size, model.attention_features, model.bidirectional)
         if fault := fault_on_any_rank(run.world, partial(kernel_mismatch, *job)):
             return plan.attention, f"in the {plan.attention} kernel, {fault}"
     if model.sizes.experts and plan.grouped_kernel:

@@ -18,7 +18,7 @@ from ftkit.config.schema import LoraConfig
 from ftkit.data.example import IGNORED, Example
 from ftkit.models.description import ModelDescription
 from ftkit.models.twin import USED_TOKENS, random_twin
-from ftkit.objectives.sft import NextTokenLoss
+from ftkit.objectives.sft import NextTokenLoss, supervised_tokens
 from ftkit.parallel.mesh import Meshes
 from ftkit.plan.plan import Plan
 from ftkit.runtime.shards import gather_whole
@@ -39,7 +39,7 @@ def twin_mismatch(twin: ModelDescription, plan: Plan, meshes: Meshes, device: to
         dtype=torch.float32,
         attention="eager" if exotic else plan.attention,
         targets=Targets(twin.candidates.language, twin.candidates.experts if plan.targets.experts else ()),
-        packing=dataclasses.replace(plan.packing, micro_batch_tokens=64, fixed_sizes=(), longest=32),
+        packing=dataclasses.replace(plan.packing, micro_batch_tokens=64, fixed_sizes=(), longest=32, sides=1),
         compile=False,
         most_spans=None,
     )
@@ -68,7 +68,7 @@ def step_mismatch(
         result = Stepper(network, NextTokenLoss(), plan, meshes).gradients(examples)
     reached = gather_whole({name: each.grad for name, each in parameters.items() if each.grad is not None})
     gradients = to_peft(network, {name: reached.get(name, 0 * value) for name, value in values.items()})
-    loss, expected = _plain_gradients(reference, peft_config(network.model, _LORA), adapter, examples, result.count)
+    loss, expected = _plain_gradients(twin, reference, peft_config(network.model, _LORA), adapter, examples)
 
     if not abs(result.means["loss"] - loss) <= tolerance * loss:
         return f"the loss is {result.means['loss']:.5f} and not {loss:.5f}"
@@ -89,9 +89,9 @@ def _examples() -> Iterator[Example]:
 
 
 def _plain_gradients(
-    model: Any, config: Any, adapter: dict[str, Tensor], examples: Mapping[int, Example], count: int
+    twin: ModelDescription, model: Any, config: Any, adapter: dict[str, Tensor], examples: Mapping[int, Example]
 ) -> tuple[float, dict[str, Tensor]]:
-    device = model.device
+    device, count = model.device, supervised_tokens(list(examples.values()))
     config.task_type = None  # the twin is only called, never asked to generate
     wrapped = peft.get_peft_model(model, config).train(model.training)
     parameters = {name.replace(".default", ""): each for name, each in wrapped.named_parameters() if each.requires_grad}
@@ -100,8 +100,13 @@ def _plain_gradients(
     total = 0.0
     for example in examples.values():
         ids, labels = torch.tensor(example.input_ids, device=device), torch.tensor(example.labels, device=device)
-        logits = wrapped(input_ids=ids[None], use_cache=False).logits[0]
-        loss = torch.nn.functional.cross_entropy(logits[:-1], labels[1:], reduction="sum") / count
+        logits = wrapped(input_ids=ids[None], **twin.no_cache).logits[0]
+        loss = (
+            torch.nn.functional.cross_entropy(
+                logits[1:] if twin.bidirectional else logits[:-1], labels[1:], reduction="sum"
+            )
+            / count
+        )
         loss.backward()
         total += loss.item()
     return total, {

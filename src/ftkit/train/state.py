@@ -6,6 +6,7 @@ from torch import nn
 
 from ftkit.config.manifest import Progress
 from ftkit.models.network import Network
+from ftkit.objectives.objective import Objective
 from ftkit.parallel.shard_optimizer import ShardOptimizer
 
 
@@ -15,3 +16,4 @@ class TrainState:
     parameters: dict[str, nn.Parameter]  # the trainable ones, under names that no layout changes
     optimizer: ShardOptimizer
     progress: Progress = field(default_factory=Progress)
+    objective: Objective | None = None

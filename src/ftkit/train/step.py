@@ -13,7 +13,7 @@ from ftkit.batch import Batch
 from ftkit.data.example import Example
 from ftkit.data.packing import micro_batches
 from ftkit.models.network import Network
-from ftkit.objectives.objective import Objective
+from ftkit.objectives.objective import Objective, OpensSteps
 from ftkit.parallel import fsdp
 from ftkit.parallel.gradients import squared_norm_share, sum_replicated_gradients
 from ftkit.parallel.mesh import Meshes
@@ -30,6 +30,7 @@ class StepResult:
     flops: float
     peak_memory: float
     vote: bool  # whether any rank voted yes
+    labels: int = 0
 
     @property
     def finite(self) -> bool:
@@ -44,24 +45,31 @@ class Stepper:
     def micro_batches(self, examples: Mapping[int, Example]) -> list[Batch]:
         return micro_batches(examples, self.plan.packing, self.meshes.data_rank, self.plan.layout.data_parallel)
 
-    def gradients(self, examples: Mapping[int, Example], vote: Callable[[], bool] = bool) -> StepResult:
+    def open_step(self, examples: Mapping[int, Example], epoch: int | None) -> tuple[list[Batch], int]:
+        """This rank's micro-batches, and the divisor of the step's sums. `epoch` is None in validation."""
+        if isinstance(self.objective, OpensSteps):
+            examples = self.objective.open_step(examples, epoch)
+        return self.micro_batches(examples), self.objective.count(list(examples.values()))
+
+    def gradients(self, examples: Mapping[int, Example], vote: Callable[[], bool] = bool, epoch: int = 0) -> StepResult:
         """Leave the gradient of the examples' mean loss on the parameters. Every rank passes the same examples.
 
         `vote` is a question that the ranks must agree on. Its answer rides on the step's one collective.
         """
-        count = self.objective.count(list(examples.values()))
-        batches = self.micro_batches(examples)
+        batches, count = self.open_step(examples, epoch)
         sums = self.backward(batches, max(1, count))
         sums["squared_norm"] = squared_norm_share(self.parameters, self.network.device)
         own = batches if self.network.leads else []
         tokens, flops = sum(len(batch.input_ids) for batch in own), sum(map(self.plan.flops.of, own))
-        ranks = self.collect(sums, tokens=tokens, flops=flops, memory=peak_memory(self.network.device), vote=vote())
+        labels, memory = sum(len(batch.labels) for batch in own), peak_memory(self.network.device)
+        ranks = self.collect(sums, tokens=tokens, labels=labels, flops=flops, memory=memory, vote=vote())
         return StepResult(
             count=count,
             grad_norm=math.sqrt(sum(ranks.pop("squared_norm"))),
             computed_tokens=int(math.fsum(ranks.pop("tokens"))),
             flops=sum(ranks.pop("flops")),
             peak_memory=max(ranks.pop("memory")),
+            labels=int(math.fsum(ranks.pop("labels"))),
             vote=any(ranks.pop("vote")),
             means={name: sum(shares) / max(1, count) for name, shares in ranks.items()},
         )

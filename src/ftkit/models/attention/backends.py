@@ -54,7 +54,7 @@ BACKENDS = {
         needs_triton=True,
     ),
     "sdpa": Backend(sdpa, frozenset({"dropout"}), compiles=False),
-    "eager": Backend(eager, frozenset({"softcap", "sinks"})),
+    "eager": Backend(eager, frozenset({"softcap", "sinks", "dropout"})),
 }
 
 

@@ -4,7 +4,7 @@ It is one operator to the compiler, which therefore never sees how many examples
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,18 +25,24 @@ def prepare(situation: Situation, reach: Reach) -> Spans:
 def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scores: Scores) -> Tensor:
     ends = (spans.query_ends, spans.key_ends, spans.key_index)
     value = value.contiguous()  # as a view, it would keep the queries and keys of its fused projection alive
-    return eager_attention(query, key, value, scores.sinks, *ends, scores.scale, scores.window, scores.softcap)[0]
+    seed = torch.randint(2**62, (), device="cpu") if scores.dropout else None  # the backward pass draws the same masks
+    settings = (scores.scale, scores.window, scores.softcap, scores.both_ways, scores.dropout)
+    return eager_attention(query, key, value, scores.sinks, *ends, seed, *settings)[0]
 
 
-def _blocks(query_ends: Tensor, key_ends: Tensor, window: int | None, on_cpu: bool) -> Iterator[tuple[slice, slice]]:
-    step = _CPU_QUERIES if on_cpu else _ACCELERATOR_QUERIES
+def _blocks(
+    query_ends: Tensor, key_ends: Tensor, window: int | None, both_ways: bool, on_cpu: bool
+) -> Iterator[tuple[slice, slice, int]]:
+    """Queries, their keys, and how many of those come after the last query."""
+    step = _CPU_QUERIES if on_cpu and not (both_ways and window is None) else _ACCELERATOR_QUERIES
     bounds = zip(itertools.pairwise(query_ends.tolist()), itertools.pairwise(key_ends.tolist()), strict=True)
     for (first, last), (first_key, last_key) in bounds:
         shift = last_key - last
         for start in range(first, last, step):
             stop = min(last, start + step)
             oldest = first_key if window is None else max(first_key, start + shift - window + 1)
-            yield slice(start, stop), slice(oldest, stop + shift)
+            ahead = min(last - stop, (window or last + 1) - 1) if both_ways else 0
+            yield slice(start, stop), slice(oldest, stop + shift + ahead), ahead
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
@@ -55,12 +61,13 @@ def _keys(tensor: Tensor, index: Tensor | None) -> Tensor:
 
 
 class _Scorer:
-    def __init__(self, device: torch.device, window: int | None, softcap: float | None) -> None:
+    def __init__(self, device: torch.device, window: int | None, softcap: float | None, both_ways: bool) -> None:
         side = _CPU_QUERIES if device.type == "cpu" else _ACCELERATOR_QUERIES
         self.future = torch.full((side, side), -torch.inf, device=device).triu_(1)
         self.window, self.softcap = window, softcap
+        self.foresight = 0 if not both_ways else None if window is None else window - 1
 
-    def __call__(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, query: Tensor, key: Tensor, ahead: int) -> tuple[Tensor, Tensor | None]:
         """Masked scores [key heads, queries × heads of each, keys], and the slope of the cap."""
         count, keys = query.shape[1], key.shape[1]
         scores, slope = query.flatten(1, 2) @ key.mT, None
@@ -68,10 +75,17 @@ class _Scorer:
             slope = 1 - scores.div_(self.softcap).tanh_().square()
             scores.mul_(self.softcap)
         grid = scores.unflatten(1, (count, -1))
-        grid[..., keys - count :] += self.future[:count, None, :count]
-        if self.window is not None and (expired := keys - self.window) > 0:
+        if self.foresight is not None and (unseen := count + ahead - self.foresight) > 0:
+            grid[..., keys - unseen :] += self.future[:count, None, :unseen]
+        if self.window is not None and (expired := keys - ahead - self.window) > 0:
             grid[:, count - expired :, :, :expired] += self.future.t()[1 : expired + 1, None, :expired]
         return scores, slope
+
+
+def _dropout(seed: Tensor | None, rate: float, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Gives, block by block, what dropout multiplies the weights by."""
+    generator = None if seed is None else torch.Generator(device).manual_seed(int(seed))
+    return lambda weights: torch.empty_like(weights).bernoulli_(1 - rate, generator=generator).div_(1 - rate)
 
 
 @torch.library.custom_op("ftkit::eager_attention", mutates_args=())
@@ -83,18 +97,22 @@ def eager_attention(
     query_ends: Tensor,
     key_ends: Tensor,
     key_index: Tensor | None,
+    seed: Tensor | None,
     scale: float,
     window: int | None,
     softcap: float | None,
+    both_ways: bool,
+    dropout: float,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the share of each query's attention that the sink leaves to the keys."""
     q = _by_key_head(query, key.shape[1]).mul_(scale)
     k, v = _keys(key, key_index), _keys(value, key_index)
     output, kept = q.new_empty(*q.shape[:3], v.shape[2]), q.new_ones(*q.shape[:3], 1)
-    score = _Scorer(q.device, window, softcap)
-    for rows, columns in _blocks(query_ends, key_ends, window, q.is_cpu):
-        scores, _ = score(q[:, rows], k[:, columns])
-        output[:, rows] = (scores.softmax(-1) @ v[:, columns]).view_as(output[:, rows])
+    score, draw = _Scorer(q.device, window, softcap, both_ways), _dropout(seed, dropout, q.device)
+    for rows, columns, ahead in _blocks(query_ends, key_ends, window, both_ways, q.is_cpu):
+        scores, _ = score(q[:, rows], k[:, columns], ahead)
+        weights = scores.softmax(-1).mul_(draw(scores)) if dropout else scores.softmax(-1)
+        output[:, rows] = (weights @ v[:, columns]).view_as(output[:, rows])
         if sinks is not None:
             mass = scores.logsumexp(-1).view_as(kept[:, rows])
             kept[:, rows] = torch.sigmoid(mass - sinks.float().view(len(q), 1, -1, 1))
@@ -111,20 +129,24 @@ def _gradients(
     query_ends: Tensor,
     key_ends: Tensor,
     key_index: Tensor | None,
+    seed: Tensor | None,
     scale: float,
     window: int | None,
     softcap: float | None,
+    both_ways: bool,
+    dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     q = _by_key_head(query, key.shape[1]).mul_(scale)
     k, v = _keys(key, key_index), _keys(value, key_index)
     grad = _by_key_head(grad, key.shape[1]).mul_(kept)
     grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    score = _Scorer(q.device, window, softcap)
-    for rows, columns in _blocks(query_ends, key_ends, window, q.is_cpu):
-        scores, slope = score(q[:, rows], k[:, columns])
+    score, draw = _Scorer(q.device, window, softcap, both_ways), _dropout(seed, dropout, q.device)
+    for rows, columns, ahead in _blocks(query_ends, key_ends, window, both_ways, q.is_cpu):
+        scores, slope = score(q[:, rows], k[:, columns], ahead)
         weights, grad_output = scores.softmax(-1), grad[:, rows].flatten(1, 2)
-        grad_v[:, columns] += weights.mT @ grad_output
-        grad_scores = (grad_output @ v[:, columns].mT).mul_(weights)
+        applied = draw(scores).mul_(weights) if dropout else weights
+        grad_v[:, columns] += applied.mT @ grad_output
+        grad_scores = (grad_output @ v[:, columns].mT).mul_(applied)
         mean = grad_scores.sum(-1, keepdim=True).mul_(kept[:, rows].flatten(1, 2))
         grad_scores.addcmul_(weights, mean, value=-1)
         grad_scores = grad_scores if slope is None else grad_scores.mul_(slope)
@@ -152,30 +174,30 @@ def _gradient_shapes(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], output[1], *inputs[4:7])
-    ctx.settings = inputs[7:]
+    ctx.save_for_backward(*inputs[:3], output[1], *inputs[4:8])
+    ctx.settings = inputs[8:]
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 7
+    return *_gradients(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 10
 
 
 eager_attention.register_autograd(_backward, setup_context=_save)
 
 
-def _matmul_flops(query: Tensor, query_ends: Tensor, key_ends: Tensor, window: int | None) -> int:
+def _matmul_flops(query: Tensor, query_ends: Tensor, key_ends: Tensor, window: int | None, both_ways: bool) -> int:
     if is_fake(query):  # the compiler, weighing what to recompute, does not know the spans
         return 0
-    blocks = _blocks(query_ends, key_ends, window, query.is_cpu)
-    pairs = sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in blocks)
+    blocks = _blocks(query_ends, key_ends, window, both_ways, query.is_cpu)
+    pairs = sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns, _ in blocks)
     return int(2 * pairs * query.shape[1] * query.shape[2])
 
 
 @register_flop_formula(torch.ops.ftkit.eager_attention, get_raw=True)
 def _forward_flops(*inputs: Any, **_: Any) -> int:
-    return 2 * _matmul_flops(inputs[0], inputs[4], inputs[5], inputs[8])
+    return 2 * _matmul_flops(inputs[0], inputs[4], inputs[5], inputs[9], inputs[11])
 
 
 @register_flop_formula(torch.ops.ftkit.eager_attention_backward, get_raw=True)
 def _backward_flops(*inputs: Any, **_: Any) -> int:
-    return 5 * _matmul_flops(inputs[1], inputs[5], inputs[6], inputs[9])
+    return 5 * _matmul_flops(inputs[1], inputs[5], inputs[6], inputs[10], inputs[12])

@@ -21,12 +21,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scores: Scor
     key, value = spans.gather(key), spans.gather(value)
     # The bound on the lengths is the same for the whole run, so that it compiles nothing.
     lengths = (spans.query_ends, spans.key_ends, spans.longest, spans.longest)
-    window = (-1 if scores.window is None else scores.window - 1, 0)
+    back = -1 if scores.window is None else scores.window - 1
+    window = (back, back if scores.both_ways else 0)
     if HAS_FLASH_ATTN:
         from flash_attn import flash_attn_varlen_func
 
         options = {"dropout_p": scores.dropout, "softcap": scores.softcap or 0.0, "window_size": window}
-        return flash_attn_varlen_func(query, key, value, *lengths, softmax_scale=scores.scale, causal=True, **options)
+        options |= {"softmax_scale": scores.scale, "causal": not scores.both_ways}
+        return flash_attn_varlen_func(query, key, value, *lengths, **options)
     grouping = {"enable_gqa": True} if _GROUPS_HEADS else {}
     if not _GROUPS_HEADS:
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))

@@ -28,22 +28,26 @@ def prepare(situation: Situation, reach: Reach) -> View:
     if reach.window:
         oldest = torch.maximum(oldest, positions - reach.window + 1)
     place, oldest = torch.arange(queries.start, queries.stop), oldest[queries.start : queries.stop]
+    newest = place  # the last token that each query may see
+    if reach.both_ways:
+        newest = torch.minimum(seen_until - 1, place + (reach.window or len(place)) - 1)
 
     # Whole blocks are judged by their extremes, so no tensor has a place for each pair of tokens.
     (first, last), (least_oldest, most_oldest) = (_extremes(each)[..., None] for each in (place, oldest))
     (first_key, last_key), (least_seen, most_seen) = _extremes(torch.arange(len(positions))), _extremes(seen_until)
     least_position, most_position = _extremes(positions)
-    some = (first_key <= last) & (most_seen > first) & (most_position >= least_oldest)
-    full = (last_key <= first) & (least_seen > last) & (least_position >= most_oldest)
+    least_newest, most_newest = _extremes(newest)[..., None]
+    some = (first_key <= most_newest) & (most_seen > first) & (most_position >= least_oldest)
+    full = (last_key <= least_newest) & (least_seen > last) & (least_position >= most_oldest)
     full &= (last - first == BLOCK - 1) & (last_key - first_key == BLOCK - 1)
 
     # The kernel reads whole blocks of these.
-    place, oldest, seen_until, positions = (
-        to_device(_padded(each).int(), situation.device) for each in (place, oldest, seen_until, positions)
+    place, newest, oldest, seen_until, positions = (
+        to_device(_padded(each).int(), situation.device) for each in (place, newest, oldest, seen_until, positions)
     )
 
     def visible(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= place[query]) & (place[query] < seen_until[key]) & (positions[key] >= oldest[query])
+        return (key <= newest[query]) & (place[query] < seen_until[key]) & (positions[key] >= oldest[query])
 
     blocks = [to_device(part, situation.device) for chosen in (some & ~full, full) for part in _listed(chosen)]
     sizes = (len(queries), len(situation.position_ids))

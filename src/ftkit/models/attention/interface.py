@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from ftkit.models.anatomy import is_attention
 from ftkit.models.attention.spans import Reach, Scores
+from ftkit.models.encoders import masked_class
 from ftkit.models.families import Family
 from ftkit.runtime.collectives import Group
 
@@ -22,6 +23,7 @@ class LayerRule(NamedTuple):
     view: int  # which of the micro-batch's views it reads
     window: int | None
     temperature: tuple[float, float] | None  # the positions in one step of it, and its weight
+    both_ways: bool = False
 
 
 class Context:
@@ -40,16 +42,18 @@ def take_over_attention(decoder: Any, family: Family) -> list[Reach]:
     reaches: list[Reach] = []
     layers: list[Any] = [module for module in decoder.modules() if is_attention(module)]
     for index, layer in enumerate(layers):
-        if (reach := _reach(config, index)) not in reaches:
+        if (reach := _reach(config, index, layer)) not in reaches:
             reaches.append(reach)
         temperature = None
         if family.query_temperature and layer.attn_temperature_tuning and not layer.use_rope:
             temperature, layer.attn_temperature_tuning = (layer.floor_scale, layer.attn_scale), False
-        layer.ftkit_rule = LayerRule(reaches.index(reach), reach.window, temperature)
+        layer.ftkit_rule = LayerRule(reaches.index(reach), reach.window, temperature, reach.both_ways)
     return reaches
 
 
-def _reach(config: Any, index: int) -> Reach:
+def _reach(config: Any, index: int, layer: Any) -> Reach:
+    if masked_class(config):
+        return Reach(window=getattr(layer, "sliding_window", None), both_ways=True)
     window = getattr(config, "sliding_window", None) or None
     if not (kinds := getattr(config, "layer_types", None)):
         return Reach(window=window)
@@ -88,7 +92,8 @@ def _attention(
     if context.cp.size > 1:
         key, value = context.cp.gather(torch.cat([key, value], -1)).split([key.shape[-1], value.shape[-1]], -1)
     sinks = None if s_aux is None else s_aux.chunk(context.tp.size)[context.tp.rank]
-    scores = Scores(query.shape[-1] ** -0.5 if scaling is None else scaling, rule.window, softcap, sinks, dropout)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scores = Scores(scale, rule.window, softcap, sinks, dropout, rule.both_ways)
     return context.attend(query, key, value, context.views[rule.view], scores)[None], None
 
 

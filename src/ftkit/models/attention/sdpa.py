@@ -14,7 +14,7 @@ _MASKED_QUERIES = 512  # a span that needs a mask goes in blocks, so that a wind
 
 class View(NamedTuple):
     spans: Spans
-    masks: dict[tuple[int, int], Tensor]  # by shape: every layer keeps the same tensor for its backward pass
+    masks: dict[tuple[int, int, int], Tensor]  # by shape: every layer keeps the same tensor for its backward pass
 
 
 def prepare(situation: Situation, reach: Reach) -> View:
@@ -40,12 +40,13 @@ def _attend_span(query: Tensor, key: Tensor, value: Tensor, view: View, scores: 
     outputs, stop = [], len(key) - len(query)
     for block in query.split(_MASKED_QUERIES):
         start, stop = 0 if window is None else max(0, stop - window + 1), stop + len(block)
-        shape = (len(block), stop - start)
+        ahead = min(len(key) - stop, window - 1) if scores.both_ways and window else 0
+        shape = (len(block), stop + ahead - start, ahead)
         if shape not in view.masks:
-            view.masks[shape] = block.new_zeros(shape).masked_fill_(
-                hidden_keys(*shape, window, block.device), -torch.inf
-            )
-        outputs.append(_kernel(block, key[start:stop], value[start:stop], view.masks[shape], scores))
+            hidden = hidden_keys(*shape[:2], window, block.device, ahead if scores.both_ways else None)
+            view.masks[shape] = block.new_zeros(shape[:2]).masked_fill_(hidden, -torch.inf)
+        seen = slice(start, stop + ahead)
+        outputs.append(_kernel(block, key[seen], value[seen], view.masks[shape], scores))
     return outputs
 
 
@@ -56,7 +57,7 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scor
         value.transpose(0, 1)[None],
         attn_mask=mask,
         dropout_p=scores.dropout,
-        is_causal=mask is None,
+        is_causal=mask is None and not scores.both_ways,
         scale=scores.scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )

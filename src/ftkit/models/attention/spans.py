@@ -12,10 +12,11 @@ from ftkit.runtime.device import to_device
 
 
 class Reach(NamedTuple):
-    """How far back a layer looks, in positions of the same example."""
+    """How far a layer looks, in positions of the same example."""
 
     window: int | None = None
     chunk: int | None = None
+    both_ways: bool = False  # as far ahead as back. Such a layer meets no shared prefix, and no CP
 
 
 class Scores(NamedTuple):
@@ -26,6 +27,7 @@ class Scores(NamedTuple):
     softcap: float | None = None
     sinks: Tensor | None = None
     dropout: float = 0.0
+    both_ways: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ def index_spans(situation: Situation, reach: Reach, ends_on: torch.device) -> Sp
     )
 
 
-def hidden_keys(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """True where a query may not look. The last query is the last key."""
-    age = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
+def hidden_keys(queries: int, keys: int, window: int | None, device: torch.device, ahead: int | None = None) -> Tensor:
+    """True where a query may not look. The last query is the last key, or looks both ways at `ahead` more."""
+    last = keys - (ahead or 0)
+    age = torch.arange(last - queries, last, device=device)[:, None] - torch.arange(keys, device=device)
+    age = age if ahead is None else age.abs()
     return (age < 0) if window is None else (age < 0) | (age >= window)

@@ -1,0 +1,37 @@
+"""Preference pairs as single examples, so that no step, rank or micro-batch parts them."""
+
+import dataclasses
+import hashlib
+from functools import cached_property
+
+import numpy as np
+
+from ftkit.data.example import Example
+from ftkit.data.prepare import Data
+from ftkit.data.selection import Selection
+
+
+class Pairs(Selection):
+    def __init__(self, chosen: Selection, rejected: Selection) -> None:
+        super().__init__(chosen.picks)
+        self._chosen, self._rejected = chosen, rejected
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self._chosen.lengths + self._rejected.lengths
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256((self._chosen.fingerprint + self._rejected.fingerprint).encode()).hexdigest()
+
+    def __getitem__(self, index: int) -> Example:
+        return dataclasses.replace(self._chosen[index], rejected=self._rejected[index])
+
+
+def paired(data: Data) -> Data:
+    """For what `prepare_data(..., pairs=True)` returns."""
+    assert data.train_rejected is not None
+    validation = None
+    if data.validation is not None and data.validation_rejected is not None:
+        validation = Pairs(data.validation, data.validation_rejected)
+    return dataclasses.replace(data, train=Pairs(data.train, data.train_rejected), validation=validation)

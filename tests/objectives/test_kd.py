@@ -1,0 +1,92 @@
+"""Distillation against transformers and PEFT, with whole logits."""
+
+import functools
+
+import pytest
+import torch
+
+from ftkit.errors import UserError
+from ftkit.objectives import kd
+from tests.data.tiny import byte_tokenizer
+from tests.support import oracle
+from tests.support.cases import BATCH_SIZE, STEPS, Result, assert_same, run_ftkit
+from tests.support.compiled import train_compiled
+from tests.support.resuming import SCHEDULE, assert_identical, auto, died_after
+from tests.support.zoo import tiny_model
+
+full = pytest.mark.full
+RATIO, TEMPERATURE = 0.7, 2.0
+
+
+def keys(cases, teacher):
+    settings = (f"kd.teacher={cases.model(teacher)}", f"kd.ratio={RATIO}", f"kd.temperature={TEMPERATURE}")
+    return "recipe=lora_kd_distributed", *settings
+
+
+@functools.cache
+def expected(cases, student, teacher):
+    frozen = oracle.load_base(cases.model(teacher)).requires_grad_(False)
+
+    def divergence(model, row):
+        ids, labelled = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:]) != -100
+        ours, theirs = (each(input_ids=ids).logits[0, :-1][labelled] / TEMPERATURE for each in (model, frozen))
+        return torch.nn.functional.kl_div(ours.log_softmax(1), theirs.softmax(1), reduction="sum")
+
+    def step_loss(model, rows):
+        soft = TEMPERATURE**2 * sum(divergence(model, row) for row in rows) / oracle.label_count(rows)
+        return RATIO * soft + (1 - RATIO) * oracle.next_token_loss(model, rows)
+
+    start = (cases.model(student), cases.adapter(student))
+    return oracle.train(*start, cases.rows, STEPS, BATCH_SIZE, step_loss=step_loss)
+
+
+def run_in_small_chunks(overrides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kd, "_CPU_LOGITS", 500)
+        run_ftkit(overrides)
+
+
+@pytest.mark.parametrize(
+    ("student", "teacher", "size", "overrides"),
+    [
+        pytest.param("llama", "gemma2", 1, ["train.self_check=error"], marks=full),
+        ("llama", "gemma2", 2, ["train.micro_batch_tokens=40"]),
+        ("llama", "gemma2", 2, ["parallel.tp=2"]),
+        pytest.param("llama", "gemma2", 2, ["parallel.cp=2", "train.activation_checkpointing=true"], marks=full),
+        pytest.param("llama_tied", "mixtral", 4, ["parallel.tp=2"], marks=full),
+        pytest.param("mixtral", "llama", 2, ["parallel.ep=2", "parallel.cpu_offload=true"], marks=full),
+        pytest.param("llama", "bloom", 2, [], marks=full),  # either may take the plain path
+        pytest.param("bloom", "llama", 2, [], marks=full),
+    ],
+)
+def test_it_follows_the_oracle_on_every_layout(cases, student, teacher, size, overrides):
+    folder = cases.fresh_path()
+    words = cases.overrides(student, *keys(cases, teacher), f"output_dir={folder}", *overrides)
+    cases.ranks.run(size, run_in_small_chunks, words)
+    assert_same(Result(folder).outcome, expected(cases, student, teacher))
+
+
+@full
+def test_it_compiles_nothing_after_the_warm_up(cases):
+    options = (*keys(cases, "gemma2"), "train.micro_batch_tokens=40", f"dataset.val_path={cases.data}")
+    assert_same(train_compiled(cases, "llama", 2, *options)[0].outcome, expected(cases, "llama", "gemma2"))
+
+
+@full
+def test_it_resumes_exactly_and_with_the_same_teacher_only(cases):
+    options = (*keys(cases, "gemma2"), *SCHEDULE, "checkpoint.every_steps=2")
+    whole = cases.train("llama", 2, *options)
+    assert_identical(cases.train("llama", 2, *options, *auto(died_after(cases, whole, 2))), whole)
+    with pytest.raises(UserError, match=r"the teacher has changed \(kd\.teacher="):
+        cases.train("llama", 2, *options, f"kd.teacher={cases.model('qwen3')}", *auto(died_after(cases, whole, 2)))
+
+
+def test_vocabularies_that_differ_are_refused(cases, tmp_path):
+    for name, token in (("student", "<a>"), ("teacher", "<b>")):
+        tiny_model("llama", vocab_size=300).save_pretrained(tmp_path / name)
+        byte_tokenizer(pad_token=token).save_pretrained(tmp_path / name)
+    words = ("recipe=lora_kd_distributed", f"kd.teacher={tmp_path / 'teacher'}")
+    with pytest.raises(UserError, match="it has 300 tokens, and the student 97"):
+        cases.train("llama", 1, *words)
+    with pytest.raises(UserError, match="its token 260 is '<b>', and the student's is '<a>'"):
+        cases.train("llama", 1, *words, f"model.path={tmp_path / 'student'}")
