@@ -27,6 +27,8 @@ _OF_THE_MACHINE = (
     "train.self_check",
     "optimizer.implementation",
 )
+# A checkpoint must not be able to name the code that runs.
+_CODE = ("recipe", "dataset.transform")
 KEYS_OF_THE_RUN = tuple(name for name, _, _ in walk_keys(Config) if not name.startswith(_OF_THE_MACHINE))
 
 
@@ -40,8 +42,11 @@ def resume_defaults(checkpoints: list[Path]) -> dict[str, Any]:
     for folder in checkpoints:
         with contextlib.suppress(Damaged):  # the start of the run reports it
             saved = read_manifest(folder).config
-            # A recipe is code, and a checkpoint must not be able to name the code that runs.
-            values = {name: saved[name] for name in KEYS_OF_THE_RUN if name in saved and name != "recipe"}
+            values = {name: saved[name] for name in KEYS_OF_THE_RUN if name in saved and name not in _CODE}
+            if isinstance(mix := values.get("dataset.mix"), list):
+                values["dataset.mix"] = [own | {"transform": None} if isinstance(own, dict) else own for own in mix]
+            else:
+                values.pop("dataset.mix", None)
             if (first := values.get("lora.init_from")) and not Path(str(first)).expanduser().is_dir():
                 values["lora.init_from"] = str(folder)  # only its tokenizer is still needed, and this is a copy
             return values
