@@ -11,7 +11,7 @@ import resource
 import shutil
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,28 @@ def _cpu_multiplies_bfloat16() -> bool:
 
 
 CPU_MULTIPLIES_BFLOAT16 = _cpu_multiplies_bfloat16()
+_standing_in = False
+
+
+def acts_as_cpu(device: torch.device) -> bool:
+    """For code whose tensors differ in size between a CPU and an accelerator."""
+    return device.type == "cpu" and not _standing_in
+
+
+@contextlib.contextmanager
+def cpu_as_accelerator() -> Iterator[None]:
+    """For a trace on fake tensors, which cannot be on a device that this build of torch lacks."""
+    global _standing_in
+    _standing_in = True
+    try:
+        yield
+    finally:
+        _standing_in = False
 
 
 def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
     """Without bfloat16 instructions, torch's CPU matmul is 7 to 70 times slower than on widened operands."""
-    emulated = operand.dtype == torch.bfloat16 and operand.device.type == "cpu" and not CPU_MULTIPLIES_BFLOAT16
+    emulated = operand.dtype == torch.bfloat16 and acts_as_cpu(operand.device) and not CPU_MULTIPLIES_BFLOAT16
     return torch.float32 if emulated else operand.dtype
 
 
