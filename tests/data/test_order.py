@@ -28,3 +28,10 @@ def test_the_order_changes_with_the_seed_and_the_epoch():
     orders = [Order(50, 50, True, seed).take(50 * epoch) for seed in (0, 1) for epoch in (0, 1)]
     assert len({tuple(order) for order in orders}) == 4
     assert Order(50, 50).take(50) == list(range(50))
+
+
+def test_an_epoch_can_end_before_its_examples_do():
+    assert list(steps_of(Order(5, 2, drop_last=True), 2)) == [[0, 1], [2, 3]] * 2
+    assert list(steps_of(Order(5, 2, most_steps=1), 2)) == [[0, 1]] * 2
+    assert list(steps_of(Order(3, 4, drop_last=True), 1)) == [[0, 1, 2]]
+    assert len({index for step in steps_of(Order(9, 2, True, most_steps=2), 9) for index in step}) > 4

@@ -29,6 +29,8 @@ class ModelConfig:
 class TrainConfig:
     epochs: int = key(1, "Passes over the data", at_least=1)
     max_steps: int | None = key(None, "When set, the run's length, over as many epochs as it needs", at_least=1)
+    max_steps_per_epoch: int | None = key(None, "An epoch ends after this many steps", at_least=1)
+    drop_last: bool = key(False, "Leave out an epoch's short last step, unless it is the only one")
     global_batch_size: int = key(16, "Examples in one optimizer step, over all ranks", at_least=1)
     micro_batch_tokens: Auto | int = key(
         "auto", "Most tokens that one rank takes at a time; a longer example goes alone", at_least=1

@@ -14,18 +14,28 @@ class Order:
     batch_size: int
     shuffle: bool = False
     seed: int = 0
+    drop_last: bool = False
+    most_steps: int | None = None  # in one epoch
+
+    @property
+    def epoch_size(self) -> int:
+        """How many of the examples an epoch takes."""
+        whole = self.size - self.size % self.batch_size
+        size = whole if self.drop_last and whole else self.size
+        return size if self.most_steps is None else min(size, self.most_steps * self.batch_size)
 
     def take(self, position: int) -> list[int]:
         """The next step's examples. `position` counts over all epochs; a step never spans two."""
-        epoch, first = divmod(position, self.size)
+        epoch, first = divmod(position, self.epoch_size)
         indices = _permutation(self.size, self.seed, epoch) if self.shuffle else range(self.size)
-        return [int(index) for index in indices[first : first + self.batch_size]]
+        return [int(index) for index in indices[first : min(first + self.batch_size, self.epoch_size)]]
 
     def steps_to_finish(self, epochs: int, position: int = 0) -> int:
-        epoch, first = divmod(position, self.size)
+        size = self.epoch_size
+        epoch, first = divmod(position, size)
         if epoch >= epochs:
             return 0
-        return -((first - self.size) // self.batch_size) + (epochs - epoch - 1) * -(-self.size // self.batch_size)
+        return -((first - size) // self.batch_size) + (epochs - epoch - 1) * -(-size // self.batch_size)
 
 
 @functools.lru_cache(maxsize=2)

@@ -160,8 +160,9 @@ def _choose_length(config: Config, work: Workload, choices: Choices) -> tuple[in
     if train.max_steps is not None:
         steps = choices.settle("steps", train.max_steps, "train.max_steps")
     else:
-        reason = f"{train.epochs} × {work.examples:,} examples, {train.global_batch_size} a step"
-        left = training_order(config, work.examples).steps_to_finish(train.epochs, work.done.position)
+        order = training_order(config, work.examples)
+        reason = f"{train.epochs} × {order.epoch_size:,} examples, {train.global_batch_size} a step"
+        left = order.steps_to_finish(train.epochs, work.done.position)
         steps = choices.settle("steps", work.done.step + left, reason)
     if config.lr_scheduler.warmup_steps != "auto":
         return steps, choices.settle("lr_scheduler.warmup_steps", config.lr_scheduler.warmup_steps)

@@ -33,13 +33,14 @@ class Workload:
 
 
 def training_order(config: Config, examples: int) -> Order:
-    return Order(examples, config.train.global_batch_size, config.dataset.shuffle, config.seed)
+    train, shuffle = config.train, config.dataset.shuffle
+    return Order(examples, train.global_batch_size, shuffle, config.seed, train.drop_last, train.max_steps_per_epoch)
 
 
 def measure_workload(config: Config, data: Data, tokenizer: Any) -> Workload:
     order = training_order(config, len(data.train))
     tokens = distinct = 0
-    for position in range(0, order.size, order.batch_size)[:_SAMPLED_STEPS]:
+    for position in range(0, order.epoch_size, order.batch_size)[:_SAMPLED_STEPS]:
         prefixes = Prefixes([side.input_ids for index in order.take(position) for side in data.train[index].sides])
         tokens += sum(prefixes.lengths)
         distinct += sum(prefixes.lengths) - sum(prefixes.shared)

@@ -64,7 +64,7 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
             examples = {index: data.train[index] for index in order.take(progress.position)}
             # Dropout depends on the step, not on what was drawn before, so no random state needs saving.
             torch.manual_seed(derive_seed(config.seed, "dropout", progress.step, run.world.rank))
-            result = stepper.gradients(examples, checkpoints.minutes_are_up, progress.position // order.size)
+            result = stepper.gradients(examples, checkpoints.minutes_are_up, progress.position // order.epoch_size)
             if not result.finite:
                 raise _not_finite(progress.step + 1, result, examples, data.train)
             if progress.step == 0:
