@@ -1,5 +1,7 @@
 """Runs contenders in turn, each in a fresh process that writes one line of metrics a step, and tabulates them."""
 
+import argparse
+import importlib.util
 import json
 import statistics
 import subprocess
@@ -9,6 +11,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 PEERS = Path(__file__).parent / "peers"
 
 
@@ -17,11 +21,13 @@ class Work:
     """What is the same for every contender."""
 
     model: str
-    rows: Path  # pre-tokenised, in the order of training
+    rows: Path  # in the order of training
     dtype: str
     batch_size: int
     steps: int
     rank: int = 16
+    recipe: str = "lora_distributed"
+    unit: str = "tokens"  # or what an example is called, to count those
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Contender:
             own = dict(word.split("=") for word in self.settings.split())
             return [sys.executable, str(PEERS / f"{self.tool}_peer.py"), json.dumps(shared | own)]
         keys = {
+            "recipe": work.recipe,
             "model.path": work.model,
             "model.dtype": work.dtype,
             "dataset.path": work.rows,
@@ -61,10 +68,11 @@ class Contender:
 
 @dataclass(frozen=True)
 class Measurement:
-    tokens_per_second: float  # over the second half of the steps, so that a peer has time to compile
+    rate: float  # units a second over the second half of the steps, so that a peer has time to compile
     first_step_after: float  # seconds from the start of the process
     peak_gib: float
     first_loss: float
+    late_graphs: int | None  # compiled after the first step
 
 
 def measure(contender: Contender, work: Work) -> Measurement | None:
@@ -82,15 +90,20 @@ def measure(contender: Contender, work: Work) -> Measurement | None:
             return None
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     first, steady = lines[0], lines[len(lines) // 2 :]
-    rate = sum(line["tokens"] for line in steady) / sum(line["step_seconds"] for line in steady)
-    print(f"{contender}: {rate:,.1f} tokens/s, {steady[-1]['peak_memory_gib']:.2f} GiB", file=sys.stderr, flush=True)
-    return Measurement(rate, first_step or time.monotonic() - started, steady[-1]["peak_memory_gib"], first["loss"])
+    done = sum(line["tokens"] for line in steady) if work.unit == "tokens" else len(steady) * work.batch_size
+    rate = done / sum(line["step_seconds"] for line in steady)
+    print(
+        f"{contender}: {rate:,.4g} {work.unit}/s, {steady[-1]['peak_memory_gib']:.2f} GiB", file=sys.stderr, flush=True
+    )
+    late = lines[-1]["compiled_graphs"] - first["compiled_graphs"] if "compiled_graphs" in first else None
+    waited = first_step or time.monotonic() - started
+    return Measurement(rate, waited, steady[-1]["peak_memory_gib"], first["loss"], late)
 
 
 def compare(ours: list[Contender], peers: list[Contender], work: Work, rounds: int) -> None:
     """Every setting runs in the first round. Only each peer's fastest goes on to the others."""
     results = {each: [first] for each in [*peers, *ours] if (first := measure(each, work))}
-    ranked = sorted((each for each in peers if each in results), key=lambda each: -results[each][0].tokens_per_second)
+    ranked = sorted((each for each in peers if each in results), key=lambda each: -results[each][0].rate)
     if not ranked or any(each not in results for each in ours):
         sys.exit("Nothing to compare.")
     best = {each.tool: each for each in reversed(ranked)}
@@ -102,12 +115,38 @@ def compare(ours: list[Contender], peers: list[Contender], work: Work, rounds: i
         return statistics.median(getattr(each, field) for each in results[contender])
 
     baseline = best.get(peers[0].tool, ranked[0])
-    print("| Contender | Runs | Tokens/s (range) | Ratio | Peak GiB | First step after | First loss |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        f"| Contender | Runs | {work.unit}/s (range) | Ratio | Peak GiB | First step after | First loss | Late graphs |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for each, runs in results.items():
-        rates, rate = [run.tokens_per_second for run in runs], median(each, "tokens_per_second")
+        rates, rate = [run.rate for run in runs], median(each, "rate")
         print(
-            f"| `{each}` | {len(runs)} | {rate:,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) "
-            f"| {rate / median(baseline, 'tokens_per_second'):.2f} | {median(each, 'peak_gib'):.2f} "
-            f"| {median(each, 'first_step_after'):.0f} s | {median(each, 'first_loss'):.3f} |"
+            f"| `{each}` | {len(runs)} | {rate:,.4g} ({min(rates):,.4g} to {max(rates):,.4g}) "
+            f"| {rate / median(baseline, 'rate'):.2f} | {median(each, 'peak_gib'):.2f} "
+            f"| {median(each, 'first_step_after'):.0f} s | {median(each, 'first_loss'):.3f} "
+            f"| {'' if runs[0].late_graphs is None else median(each, 'late_graphs')} |"
         )
+
+
+Settings = dict[str, list[str]]  # by tool, ftkit first
+
+
+def parse(parser: argparse.ArgumentParser, cpu: Settings, gpu: Settings) -> tuple[argparse.Namespace, list, list]:
+    """The arguments that every contest takes, then ftkit's contenders and the peers that are installed."""
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=6, help="the first half is not counted")
+    parser.add_argument("--rounds", type=int, default=3)
+    usual = gpu if torch.cuda.is_available() else cpu
+    for tool, settings in usual.items():
+        option = f"--{tool.partition('_')[0]}"
+        parser.add_argument(
+            option, dest=tool, nargs="*", default=settings, metavar="'KEY=VALUE …'", help="its settings"
+        )
+    arguments = parser.parse_args()
+    if arguments.steps < 2:
+        parser.error("--steps must be at least 2")
+    present = [tool for tool in usual if importlib.util.find_spec(tool.partition("_")[0])]
+    everyone = [Contender(tool, settings) for tool in present for settings in getattr(arguments, tool)]
+    return arguments, *([each for each in everyone if (each.tool == "ftkit") == ours] for ours in (True, False))

@@ -7,14 +7,12 @@ torchtune takes part if it is installed (torchtune==0.6.1 with torchao==0.15.0) 
 """
 
 import argparse
-import importlib.util
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-from contest import Contender, Work, compare
+from contest import Work, compare, parse
 
 CPU = {
     "ftkit": ["", "train.compile=true"],
@@ -37,29 +35,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", help="any file that ftkit reads")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--steps", type=int, default=6, help="the first half is not counted")
-    parser.add_argument("--rounds", type=int, default=3)
-    for tool in CPU:
-        parser.add_argument(
-            f"--{tool}", nargs="*", metavar="'KEY=VALUE …'", help="settings to try instead of the usual"
-        )
-    arguments = parser.parse_args()
-    if arguments.steps < 2:
-        parser.error("--steps must be at least 2")
-
-    usual = GPU if torch.cuda.is_available() else CPU
-    settings = {tool: usual[tool] if getattr(arguments, tool) is None else getattr(arguments, tool) for tool in usual}
-    ours, *peers = (
-        [Contender(tool, each) for each in settings[tool] if importlib.util.find_spec(tool)] for tool in usual
-    )
+    arguments, ours, peers = parse(parser, CPU, GPU)
     with tempfile.TemporaryDirectory() as scratch:
         with open(rows := Path(scratch) / "rows.jsonl", "w") as file:
             keys = (f"model.path={arguments.model}", f"dataset.path={arguments.data}")
             subprocess.run([sys.executable, "-m", "ftkit.cli.main", "data", *keys, "--json"], stdout=file, check=True)
         work = Work(arguments.model, rows, arguments.dtype, arguments.batch_size, arguments.steps)
-        compare(ours, [each for tool in peers for each in tool], work, arguments.rounds)
+        compare(ours, peers, work, arguments.rounds)
 
 
 if __name__ == "__main__":

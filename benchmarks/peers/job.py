@@ -37,7 +37,7 @@ class Job:
             peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         line = {
             "loss": loss,
-            "tokens": sum(len(row["input_ids"]) for row in self.step_rows()),
+            "tokens": sum(len(row.get("input_ids", ())) for row in self.step_rows()),
             "step_seconds": time.perf_counter() - self.started,
             "peak_memory_gib": peak / 2**30,
         }
