@@ -82,10 +82,10 @@ class Pipeline:
     def config(self, seed=0, **keys):
         return Config(model=ModelConfig(path=str(self.model)), dataset=decode(DatasetConfig, keys), seed=seed)
 
-    def prepare(self, content=None, file="data.jsonl", pairs=False, **keys):
+    def prepare(self, content=None, file="data.jsonl", pairs=False, masked=False, **keys):
         if content is not None:
             keys["path"] = self.write(content, file)
-        return prepare_data(self.config(**keys), self.tokenizer, pairs=pairs)
+        return prepare_data(self.config(**keys), self.tokenizer, pairs=pairs, masked=masked)
 
     def shown(self, *arguments, **keys):
         return self.show(self.prepare(*arguments, **keys).train)

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from ftkit.cli.arguments import ConfigParser
-from ftkit.data.example import IGNORED, Example
-from ftkit.data.prepare import Data, prepare_data
+from ftkit.data.example import IGNORED, MASK_LATER, Example
+from ftkit.data.prepare import Data, prepare_data, recipe_options
 from ftkit.data.summary import report
 from ftkit.data.tokenizer import load_tokenizer
 from ftkit.runtime.log import printable
@@ -30,7 +30,8 @@ def main(argv: list[str]) -> None:
     if arguments.examples < 0:
         parser.error("--examples cannot be negative")
     tokenizer = load_tokenizer(composed.config)
-    data = prepare_data(composed.config, tokenizer, pairs=arguments.pairs)
+    options = recipe_options(composed.config) | ({"pairs": True} if arguments.pairs else {})
+    data = prepare_data(composed.config, tokenizer, **options)
     report(data)
     if arguments.json:
         _print_json(data)
@@ -38,7 +39,9 @@ def main(argv: list[str]) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _print_histogram(console, data.train.lengths)
     _print_examples(console, data, tokenizer, arguments.examples)
-    if not arguments.pairs and any(store.manifest.has_pairs for _, store in data.summary.sets):
+    if options["masked"] and (data.train[0].labels == MASK_LATER).any():
+        console.print("\nEach epoch masks and trains another mlm.mask_probability of the marked tokens.")
+    if not options["pairs"] and any(store.manifest.has_pairs for _, store in data.summary.sets):
         console.print("\n--pairs shows the rejected answers too.")
 
 
@@ -68,16 +71,14 @@ def _print_examples(console: Console, data: Data, tokenizer: Any, count: int) ->
     coloured = console.color_system is not None and not console.no_color
     if count:
         console.print(f"\nTrained tokens are {'green' if coloured else 'between [[ and ]]'}.")
+    sides = {"": data.train}
+    if data.train_rejected is not None:
+        sides = {", chosen": data.train, ", rejected": data.train_rejected}
+    supervised = {side: examples.column("supervised") for side, examples in sides.items()}
     # Spread over the set, so that each part of a mix or a sorted file has a chance to show.
     for index in np.linspace(0, len(data.train) - 1, min(count, len(data.train))).round().astype(int).tolist():
-        sides = (
-            {"": data.train}
-            if data.train_rejected is None
-            else {", chosen": data.train, ", rejected": data.train_rejected}
-        )
         for side, examples in sides.items():
-            example = examples[index]
-            trained = int((example.labels[1:] != IGNORED).sum())
+            example, trained = examples[index], supervised[side][index]
             title = f"{examples.origin(index)}{side}: {len(example.input_ids):,} tokens, {trained:,} trained"
             console.print(Text(f"\n{_as_text(title, console)}", "bold"))
             console.print(_marked(example, tokenizer, console, coloured))

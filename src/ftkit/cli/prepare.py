@@ -10,14 +10,15 @@ def main(argv: list[str]) -> None:
     # torch comes in only now, so that help and mistakes in the config answer at once.
     from ftkit.checkpoint.stored_weights import StoredWeights
     from ftkit.data.cache import cache_folder
-    from ftkit.data.prepare import prepare_data
+    from ftkit.data.prepare import prepare_data, recipe_options
     from ftkit.data.summary import report
     from ftkit.data.tokenizer import load_tokenizer
     from ftkit.models.description import describe_model
     from ftkit.runtime.hub import model_folder
 
     model = describe_model(config.model)
-    report(prepare_data(config, load_tokenizer(config)))  # a fault in the data shows before the long download
+    # A fault in the data shows before the long download.
+    report(prepare_data(config, load_tokenizer(config), **recipe_options(config)))
     weights = StoredWeights(model_folder(config.model, weights=True), model)  # it refuses files that do not fit
     log.info(f"The model is in {weights.folder}")
     log.info(f"The tokenised data is in {cache_folder() / 'data'}")

@@ -8,7 +8,8 @@ from ftkit.config.fields import key, mapping_key
 SAMPLE = "builtin:sample"
 
 # The keys that say which data set is meant. They go together when the user names another one.
-SOURCE_KEYS = ("path", "name", "split", "encoding", "format", "columns", "mix", "val_path", "val_split", "val_fraction")
+SOURCE_KEYS: tuple[str, ...] = ("path", "name", "split", "encoding", "format", "columns", "mix", "builder_kwargs")
+SOURCE_KEYS += ("transform", "val_path", "val_split", "val_fraction")
 
 Format = Literal["auto", "messages", "sharegpt", "alpaca", "prompt_completion", "text", "preference", "tokens"]
 OnOverflow = Literal["truncate", "drop", "error"]
@@ -44,11 +45,13 @@ class MixEntry:
     on_error: OnError | None = None
     train_on: TrainOn | None = None
     split_turns: bool | None = None
+    transform: str | None = None
+    builder_kwargs: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class DatasetConfig:
-    path: str = key(SAMPLE, "File, folder, glob or hub id")
+    path: str = key(SAMPLE, "File, folder, glob, hub id, or `torchtune:BUILDER`")
     name: str | None = key(None, "Subset of a hub data set, or sheet of a workbook")
     split: str | None = key(None, "Split, with an optional slice such as `train[:95%]`")
     encoding: str | None = key(None, "Of text files, such as `cp1251`; null finds UTF-8, UTF-16 and Windows-1252")
@@ -70,3 +73,5 @@ class DatasetConfig:
     val_path: str | None = key(None, "Validation data: file, folder, glob or hub id")
     val_split: str | None = key(None, "Validation split")
     val_fraction: float | None = key(None, "Share of the training rows to hold out", above=0, below=1)
+    transform: str | None = key(None, "Your function from a row to a row or None, as `FILE.py:name` or `module:name`")
+    builder_kwargs: dict[str, Any] = mapping_key("Arguments of the builder in `dataset.path=torchtune:BUILDER`")

@@ -25,13 +25,14 @@ _SPELLINGS = {
     "reasoning": ("reasoning", "reasoning_content"),
     "tools": ("tools", "functions"),
     "switches": ("chat_template_kwargs",),
+    "train_from": ("train_from_message",),
 }
 _CHAT_EXTRAS = ("system", "tools", "switches")
 # For each format, the parts that it needs and those that it also reads.
 _FORMATS = {
     "tokens": (("input_ids",), ("labels", "attention_mask", "loss_mask")),
     "preference": (("chosen", "rejected"), ("prompt", "input", "messages", "history", *_CHAT_EXTRAS)),
-    "messages": (("messages",), _CHAT_EXTRAS),
+    "messages": (("messages",), (*_CHAT_EXTRAS, "train_from")),
     "prompt_completion": (("prompt", "completion"), ("input", "history", "reasoning", *_CHAT_EXTRAS)),
     "text": (("text",), ()),
 }
@@ -109,13 +110,17 @@ def _family(
         pairs_fit = options["chosen"] and options["rejected"] and not {"completion", "text"} & set(chosen)
         return "preference" if pairs_fit and "prompt" in chosen else named[0]
     fitting = [family for family, (needed, _) in _FORMATS.items() if all(options[part] for part in needed)]
-    key = source.path_key.replace("val_path", "path").replace("path", "format")
+    if source.masked and (usable := [family for family in fitting if family in ("tokens", "text")]):
+        return usable[0]  # a label beside the text is of no use here
+    key = source.key("format")
     if fitting[:2] == ["messages", "prompt_completion"]:
         raise UserError(f"{subject} They fit two formats. Set {key}=messages or {key}=prompt_completion.")
     others = [name for name in spelled if name not in _METADATA and not name.endswith("_id")]
     if fitting and (fitting != ["text"] or len(others) == 1):
         return fitting[0]
     guesses = [shlex.quote(spelled[name]) for name in others] + ["COLUMN"] * 2
+    if source.masked:
+        raise UserError(f"{subject} Name the one with the text, as in {_key(source, 'text')}={guesses[0]}.")
     pair = f"{_key(source, 'prompt')}={guesses[0]} {_key(source, 'completion')}={guesses[1]}"
     raise UserError(
         f"{subject} It is not clear what to train on. For prompts and answers, name them, as in {pair}. "
@@ -145,4 +150,4 @@ def _chosen_columns(source: Source) -> dict[str, str]:
 
 
 def _key(source: Source, part: str) -> str:
-    return f"{source.path_key.rpartition('.')[0]}.columns.{part}"
+    return source.key(f"columns.{part}")

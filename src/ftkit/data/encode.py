@@ -13,12 +13,14 @@ from ftkit.data.chat.spans import SpanFinder
 from ftkit.data.chat.template import Template
 from ftkit.data.detect import Layout
 from ftkit.data.example import IGNORED, Example
-from ftkit.data.formats import Continuation, RowReader, Sample
+from ftkit.data.formats import Continuation, RowReader, Sample, Unlabelled
+from ftkit.data.masked import cut_before_closing, mask_later
 from ftkit.data.readers.json_rows import parse_json
-from ftkit.data.rows import BadRow, Row, Tally, excerpt, place
+from ftkit.data.rows import BadRow, Row, Tally, Transformed, excerpt, place
 from ftkit.data.sources import Source
 from ftkit.data.store import Block, BlockBuilder
 from ftkit.data.text_encoder import TextEncoder
+from ftkit.data.transform import Transform
 from ftkit.data.values import with_plain_names
 from ftkit.errors import UserError
 
@@ -47,6 +49,8 @@ class Encoder:
     vocabulary: int
     added_tokens: tuple[str, ...]
     pairs: bool
+    special_ids: tuple[int, ...] = ()
+    transform: Transform | None = None
     _finders: dict[str, SpanFinder] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -57,11 +61,14 @@ class Encoder:
         self._check_layout(task)
         has_template = self.tokenizer is not None and bool(self.tokenizer.chat_template)
         reader = RowReader(task.layout, self.source.system_prompt, has_template, self.pairs)
-        block, tally, has_chats = BlockBuilder(), Tally(), False
+        block, tally, has_chats = BlockBuilder(0 if self.source.masked else 1), Tally(), False
         for row in task.rows:
             noted: set[str] = set()
             try:
-                samples = reader.read(with_plain_names(columns_of(row)))
+                if (columns := self.columns(row)) is None:
+                    tally.add(remarks.FILTERED, place(task.file_name, row.line, row.item))
+                    continue
+                samples = reader.read(with_plain_names(columns))
                 groups = self._groups(samples, noted, place(task.file_name, row.line, row.item))
             except BadRow as fault:
                 message = f"{place(task.file_name, row.line, row.item)}: {fault}"
@@ -76,11 +83,22 @@ class Encoder:
                 tally.add(remark, place(task.file_name, row.line, row.item))
         return Encoded(block.finish(), tally, has_chats)
 
+    def columns(self, row: Row) -> dict[str, Any] | None:
+        """None for a row that the transform drops."""
+        if isinstance(row.value, Transformed):
+            return row.value.columns
+        return self.transform(columns_of(row)) if self.transform else columns_of(row)
+
     def _check_layout(self, task: Task) -> None:
         subject = f"{task.file_name} holds {task.layout.format} rows"
         if self.pairs and task.layout.family != "preference":
             raise UserError(
                 f"{subject}, and pairs are needed. Set dataset.columns.chosen and dataset.columns.rejected."
+            )
+        if self.source.masked and task.layout.family not in ("text", "tokens"):
+            raise UserError(
+                f"{subject}, and masked-language modelling takes text or input_ids. "
+                f"Name a column of text in {self.source.key('columns.text')}."
             )
         if self.tokenizer is None and task.layout.family != "tokens":
             raise UserError(f"{subject}, and model.path has no tokenizer files. Add them, or give rows of input_ids.")
@@ -91,18 +109,20 @@ class Encoder:
         examples = [example for sample in samples for example in self._examples(sample, noted)]
         for example in examples:
             self._check_vocabulary(example, given=isinstance(samples[0], Example))
+        if source.masked and (isinstance(samples[0], str | Unlabelled) or source.train_on == "all"):
+            examples = [mask_later(example, self.special_ids) for example in examples]
         if not isinstance(samples[0], Chat) and (
             source.system_prompt or source.chat_template_kwargs or source.split_turns
         ):
             noted.add(remarks.NO_CHAT)
         limit = source.max_seq_len
-        if isinstance(samples[0], str):
+        if isinstance(samples[0], str) and not source.masked:
             windows = [[_cut(whole, at, at + limit)] for whole in examples for at in range(0, len(whole.labels), limit)]
             noted.update([remarks.WINDOWED] * (len(windows) > 1))
             return windows
-        if not all(map(_is_supervised, examples)):
+        if not all(map(self._is_supervised, examples)):
             noted.add(remarks.NO_ANSWER)
-        longest = max(len(example.input_ids) for example in examples)
+        longest = max((len(example.input_ids) for example in examples), default=0)
         if longest <= limit:
             return [examples]
         if source.on_overflow == "error":
@@ -114,9 +134,16 @@ class Encoder:
             noted.add(remarks.DROPPED)
             return [] if self.pairs else [[example for example in examples if len(example.input_ids) <= limit]]
         noted.add(remarks.TRUNCATED)
-        if any(_is_supervised(example) and not _is_supervised(_cut(example, 0, limit)) for example in examples):
+        cut = [self._truncated(example, limit) for example in examples]
+        if sum(map(self._is_supervised, cut)) < sum(map(self._is_supervised, examples)):
             noted.add(remarks.ANSWER_CUT_OFF)
-        return [[_cut(example, 0, limit) for example in examples]]
+        return [cut]
+
+    def _truncated(self, example: Example, limit: int) -> Example:
+        return cut_before_closing(example, limit, self.special_ids) if self.source.masked else _cut(example, 0, limit)
+
+    def _is_supervised(self, example: Example) -> bool:
+        return bool(example.labels[0 if self.source.masked else 1 :].max(initial=IGNORED) != IGNORED)
 
     def _examples(self, sample: Sample, noted: set[str]) -> list[Example]:
         everything = self.source.train_on == "all"
@@ -131,6 +158,9 @@ class Encoder:
         if not sample.strip():
             noted.add(remarks.BLANK)
             return []
+        if self.source.masked:
+            ids = self._text.encode_framed(sample)
+            return [Example(ids, ids)]
         return [_labelled(*self._text.encode_document(sample, 0))]
 
     def _chat_examples(self, chat: Chat, noted: set[str]) -> list[Example]:
@@ -145,9 +175,12 @@ class Encoder:
         apart = source.split_turns and trained and not self.pairs
         examples = []
         for turns, answers in ((messages[: i + 1], [i]) for i in trained) if apart else [(messages, trained)]:
-            rendered = self._finder(chat.switches).render(turns, chat.tools)
+            finder = self._finder(chat.switches)
+            rendered = finder.render(turns, chat.tools)
             noted |= rendered.remarks - ({remarks.EARLIER_REASONING} if apart else set())
             spans = [(0, len(rendered.text) + 1)] if source.train_on == "all" else [rendered.spans[i] for i in answers]
+            if chat.train_from is not None and source.train_on == "assistant" and not apart:
+                spans = [(finder.opening_of(chat.train_from, turns, chat.tools, rendered.text), len(rendered.text) + 1)]
             ids, supervised = self._text.encode(rendered.text, spans)
             if not len(ids):
                 raise BadRow("the chat template writes nothing for this chat.")
@@ -195,7 +228,3 @@ def _labelled(ids: np.ndarray, supervised: np.ndarray) -> Example:
 
 def _cut(example: Example, start: int, stop: int) -> Example:
     return Example(example.input_ids[start:stop], example.labels[start:stop])
-
-
-def _is_supervised(example: Example) -> bool:
-    return bool(example.labels[1:].max(initial=IGNORED) != IGNORED)

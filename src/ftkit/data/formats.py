@@ -24,6 +24,10 @@ class Continuation:
     completion: str
 
 
+class Unlabelled(Example):
+    """Tokens whose row has no `labels`, so that the ids stand in for them."""
+
+
 Sample = Chat | Continuation | str | Example
 
 
@@ -106,11 +110,17 @@ class RowReader:
         return chat
 
     def _chat(self, messages: list[Message], first_trained: int, parts: dict[str, Any]) -> Chat:
+        given = len(messages)
         if messages[0]["role"] not in ("system", "developer"):
             own = as_text(parts.get("system"), "system")
             if system := own if own.strip() else self._system_prompt:
                 messages, first_trained = [{"role": "system", "content": system}, *messages], first_trained + 1
-        return make_chat(messages, first_trained, parts.get("tools"), parts.get("switches"))
+        chat = make_chat(messages, first_trained, parts.get("tools"), parts.get("switches"))
+        if not is_missing(first := parts.get("train_from")):
+            if as_text(first, "train_from_message") not in map(str, range(given)):
+                raise BadRow(f"train_from_message must be from 0 to {given - 1}, and is {excerpt(first)}.")
+            chat.train_from = int(as_text(first, "train_from_message")) + len(messages) - given
+        return chat
 
 
 def _history(value: Any) -> list[Message]:
@@ -145,7 +155,7 @@ def _tokens(parts: dict[str, Any]) -> Example:
     real = arrays["attention_mask"] != 0 if "attention_mask" in arrays else np.ones(len(ids), bool)
     if not real.any():
         raise BadRow("the row's attention_mask marks every token as padding.")
-    return Example(ids[real], labels[real])
+    return (Example if "labels" in arrays else Unlabelled)(ids[real], labels[real])
 
 
 def _integers(value: Any, part: str) -> np.ndarray:

@@ -11,6 +11,7 @@ from ftkit.data import hub_layout
 from ftkit.data.readers.kinds import kind_by_name
 from ftkit.data.sources import Source
 from ftkit.data.splits import Slice, parse_split, split_named_in, usual_name
+from ftkit.data.torchtune_builders import written_rows
 from ftkit.errors import UserError, nearest
 
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json|~\$.*", re.IGNORECASE)
@@ -40,6 +41,8 @@ class Located:
 def locate(source: Source) -> Located:
     if not source.path.strip():  # an unset shell variable; as a path it would be the current folder
         raise UserError(f"{source.path_key} is empty. Name a file, a folder, a glob or a hub id.")
+    if source.builder is not None:
+        return Located((Part((DataFile(written_rows(source), source.path),), Slice(None)),), None, ())
     slices = parse_split(source.split, source.split_key)
     path = Path(__file__).with_name("sample.jsonl") if source.path == SAMPLE else Path(source.path).expanduser()
     on_hub = not os.path.exists(path) and hub_layout.could_be_hub_id(source.path)

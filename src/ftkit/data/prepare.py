@@ -1,6 +1,6 @@
 """From the `dataset` keys to tokenised examples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from ftkit.data.selection import Selection, apply_weights, hold_out
 from ftkit.data.sources import Source, training_sources, validation_source
 from ftkit.data.store import Store
 from ftkit.data.tokenise import tokenise
+from ftkit.data.transform import Transform
 from ftkit.errors import UserError
 
 
@@ -36,24 +37,34 @@ class Data:
     validation_rejected: Selection | None = None
 
 
-def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False) -> Data:
+def recipe_options(config: Config) -> dict[str, bool]:
+    """The keywords with which a bundled recipe calls `prepare_data`."""
+    return {"pairs": config.recipe == "lora_dpo_distributed", "masked": config.recipe == "lora_mlm_distributed"}
+
+
+def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False, masked: bool = False) -> Data:
     """Safe to call from every rank at once, and the same on all of them.
 
     When chats meet a tokenizer that has no template, it is given the default one, so save it after this call.
+    With `masked`, a row without labels of its own gets `MASK_LATER` on every token that is not special.
     """
     dataset, limits = config.dataset, read_limits(config, tokenizer)
     training = training_sources(dataset, limits.default_length)
     separate = validation_source(dataset, limits.default_length)
-    sources = [*training, separate] if separate else training
+    sources = [replace(source, masked=masked) for source in ([*training, separate] if separate else training)]
     for source in sources:
         if tokenizer is not None:
             check_switches(tokenizer, source.chat_template_kwargs)
         if pairs and source.split_turns:
             raise UserError("dataset.split_turns does not apply to preference pairs. Set it to false.")
+    transforms = [Transform(own.transform, own.key("transform")) if own.transform else None for own in sources]
     located = [locate(source) for source in sources]  # a wrong path is named before any long work
     stores = []
-    for source, files in zip(sources, located, strict=True):
-        stores.append(tokenise(files, Encoder(source, tokenizer, limits.vocabulary, dataset.added_tokens, pairs)))
+    for source, files, transform in zip(sources, located, transforms, strict=True):
+        encoder = Encoder(
+            source, tokenizer, limits.vocabulary, dataset.added_tokens, pairs, limits.special_ids, transform
+        )
+        stores.append(tokenise(files, encoder))
         _check_trainable(source, stores[-1])
     warnings = _unread_files(located) + _check_positions(stores, limits)
     if any(store.manifest.has_chats for store in stores) and not tokenizer.chat_template:
@@ -93,6 +104,8 @@ def _check_trainable(source: Source, store: Store) -> None:
     tally, limit = store.manifest.tally, f"dataset.max_seq_len={source.max_seq_len}"
     if not store.manifest.rows:
         cause = f"{source.split_key}={source.split} selects no rows" if source.split else "it is empty: it has no rows"
+    elif tally.count(remarks.FILTERED) == store.manifest.rows:
+        cause = f"{source.key('transform')}={source.transform} returned None for every row. It must return the row"
     elif tally.count(remarks.ANSWER_CUT_OFF):
         cause = f"every answer is cut off by {limit}. Raise it, or shorten the prompts"
     elif tally.count(remarks.DROPPED):
@@ -103,6 +116,8 @@ def _check_trainable(source: Source, store: Store) -> None:
         cause = "every text is blank"
     elif store.manifest.has_chats:
         cause = "no chat has an assistant message with a weight above 0. Check the roles, or set dataset.train_on=all"
+    elif source.masked:
+        cause = "every label is -100, or every token is a special one"
     else:
         cause = "no token is supervised: after each row's first token, every label is -100"
     raise UserError(f"There is nothing to train on in {source.path_key}={source.path}: {cause}.")

@@ -2,6 +2,7 @@
 
 SKIPPED = "skipped as bad"
 BLANK = "skipped as blank text"
+FILTERED = "dropped by dataset.transform"
 TRUNCATED = "truncated to dataset.max_seq_len, so the end is not trained. Raise it, or set dataset.on_overflow=drop"
 DROPPED = "dropped as longer than dataset.max_seq_len"
 ANSWER_CUT_OFF = "cut off by dataset.max_seq_len before any supervised token"

@@ -20,10 +20,16 @@ class BadRow(Exception):
     """A fault in one row. Whoever catches it adds the file and line, and applies `dataset.on_error`."""
 
 
+class Transformed(NamedTuple):
+    """What `dataset.transform` made of a row."""
+
+    columns: dict[str, Any] | None
+
+
 class Row(NamedTuple):
     line: int  # 0 in a file that has no lines
     item: int  # its number, where a line does not identify it; else 0
-    value: dict[str, Any] | str | BadRow  # columns, JSON that a worker will parse, or why it could not be read
+    value: dict[str, Any] | str | BadRow | Transformed  # a text is JSON that a worker will parse
 
 
 def place(file: str, line: int, item: int) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 from ftkit.config.dataset import SAMPLE, ColumnsConfig, DatasetConfig, Format, MixEntry, OnError, OnOverflow, TrainOn
 from ftkit.errors import UserError
 
+_BUILDER = "torchtune:"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -26,6 +28,17 @@ class Source:
     # How messages name the keys that chose it.
     path_key: str = "dataset.path"
     split_key: str = "dataset.split"
+    transform: str | None = None
+    builder_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    masked: bool = False  # for masked-language modelling
+
+    @property
+    def builder(self) -> str | None:
+        return self.path.removeprefix(_BUILDER) if self.path.startswith(_BUILDER) else None
+
+    def key(self, name: str) -> str:
+        """The full name of one of its keys, such as `dataset.mix[0].format`."""
+        return f"{self.path_key.rpartition('.')[0]}.{name}"
 
 
 def training_sources(dataset: DatasetConfig, default_length: int) -> list[Source]:
@@ -35,6 +48,12 @@ def training_sources(dataset: DatasetConfig, default_length: int) -> list[Source
     sources = [_in_mix(base, entry, f"dataset.mix[{index}]") for index, entry in enumerate(dataset.mix)] or [base]
     if any(source.split_turns and source.train_on == "all" for source in sources):
         raise UserError("dataset.split_turns with dataset.train_on=all would train early turns many times. Choose one.")
+    for source, entry in zip(sources, dataset.mix, strict=False):
+        if entry.builder_kwargs and source.builder is None:
+            raise UserError(f"{source.key('builder_kwargs')} needs {source.path_key}={_BUILDER}BUILDER. Remove it.")
+    paths = [dataset.val_path or "", *(source.path for source in sources)]
+    if dataset.builder_kwargs and not any(path.startswith(_BUILDER) for path in paths):
+        raise UserError(f"dataset.builder_kwargs needs dataset.path={_BUILDER}BUILDER. Remove it.")
     return sources
 
 

@@ -41,7 +41,8 @@ class Manifest:
 
 
 class BlockBuilder:
-    def __init__(self) -> None:
+    def __init__(self, first_predicted: int = 1) -> None:
+        self._first_predicted = first_predicted
         self._records: list[tuple[int, ...]] = []
         self._ids: list[bytes] = []
         self._labels: list[bytes] = []
@@ -49,7 +50,7 @@ class BlockBuilder:
     def add(self, group: list[Example], file: int, line: int, item: int) -> None:
         for position, example in enumerate(group):
             ids, labels = (array.astype("<i4", copy=False).tobytes() for array in (example.input_ids, example.labels))
-            supervised = int(np.count_nonzero(example.labels[1:] != IGNORED))
+            supervised = int(np.count_nonzero(example.labels[self._first_predicted :] != IGNORED))
             digest = xxhash.xxh3_64_intdigest(ids + labels)
             self._records.append((digest, line, item, file, len(example.input_ids), supervised, position == 0))
             self._ids.append(ids)

@@ -9,7 +9,7 @@ from ftkit.data.sources import Source
 from ftkit.data.store import Store
 from ftkit.runtime import log
 
-_EXPECTED = (remarks.WINDOWED, remarks.BLANK)
+_EXPECTED = (remarks.WINDOWED, remarks.BLANK, remarks.FILTERED)
 
 
 def report(data: Data) -> None:

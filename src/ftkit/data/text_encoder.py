@@ -24,7 +24,8 @@ class TextEncoder:
         self._words = word_cache_for(self._backend) if tokenizer.is_fast else None
         at = next((at for at in range(len(framed)) if framed[at : at + len(bare)] == bare), 0)
         self._opening = framed[:at]
-        self._closing = framed[at + len(bare) :] or [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
+        self._own_closing = framed[at + len(bare) :]
+        self._closing = self._own_closing or [tokenizer.eos_token_id] * (tokenizer.eos_token_id is not None)
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         special = (added | set(tokenizer.all_special_tokens)) - set(own_tokens)
         self._special = re.compile("|".join(map(re.escape, sorted(special))) or "(?!)")
@@ -46,6 +47,10 @@ class TextEncoder:
         for first, last in ranges:
             supervised[first:last] = True
         return ids, supervised
+
+    def encode_framed(self, text: str) -> np.ndarray:
+        """As the tokenizer itself would: between its own special tokens, such as [CLS] and [SEP]."""
+        return np.concatenate([self._opening, self.encode(text, [])[0], self._own_closing]).astype(np.int32)
 
     def encode_document(self, text: str, trained_from: int) -> tuple[np.ndarray, np.ndarray]:
         """Text outside a chat gets the tokenizer's start token and an end token, unless it brings its own."""

@@ -10,14 +10,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ftkit.data import remarks
 from ftkit.data.cache import digest, file_digest, open_or_build
 from ftkit.data.detect import Layout, detect, known_names
-from ftkit.data.encode import Encoder, Task, columns_of
+from ftkit.data.encode import Encoder, Task
 from ftkit.data.locate import DataFile, Located, Part
 from ftkit.data.progress import TokenisingProgress
 from ftkit.data.readers.any_file import read_rows
 from ftkit.data.readers.opened import OpenedFile
-from ftkit.data.rows import BadRow, Row, place
+from ftkit.data.rows import BadRow, Row, Transformed, place
 from ftkit.data.store import Manifest, Store, StoreWriter
 from ftkit.data.workers import encode_in_order
 from ftkit.errors import UserError
@@ -66,7 +67,8 @@ def _key(located: Located, encoder: Encoder) -> str:
         {
             "files": contents,
             "source": dataclasses.asdict(encoder.source) | {"path_key": None, "split_key": None},
-            "encoder": [encoder.vocabulary, encoder.added_tokens, encoder.pairs],
+            "encoder": [encoder.vocabulary, encoder.added_tokens, encoder.pairs, encoder.special_ids],
+            "transform": encoder.transform and encoder.transform.digest,
             "tokenizer": None if encoder.tokenizer is None else _tokenizer_state(encoder.tokenizer),
             "code": [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))],
             "libraries": [version(name) for name in ("transformers", "tokenizers", "jinja2")],
@@ -108,7 +110,7 @@ class _Reading:
     def _open(self, file: DataFile) -> Iterator[tuple[OpenedFile, Iterator[Row]]]:
         with _naming(file), file.path.open("rb", buffering=0) as raw:
             opened = OpenedFile(raw, file.name, self._source.encoding)
-            yield opened, read_rows(opened, self._known, self._located.sheet)
+            yield opened, read_rows(opened, self._known, self._located.sheet, whole=bool(self._source.transform))
 
     def _count(self, part: Part) -> int:
         total = 0
@@ -126,18 +128,37 @@ class _Reading:
                 if stop is not None and position >= stop:
                     break
                 with self._open(file) as (opened, rows):
-                    head = list(islice(rows, _ROWS_TO_DETECT))
+                    head = self._head(rows)
                     layout = self._layout(head, opened)
                     for batch in _batches(islice(chain(head, rows), None if stop is None else stop - position)):
                         wanted, position = batch[max(start - position, 0) :], position + len(batch)
                         read = (self._done_bytes + os.lseek(opened.raw.fileno(), 0, os.SEEK_CUR)) / self._total_bytes
                         self._share = max(read, position / stop if stop else 0)
+                        self._manifest.rows += len(wanted)
                         if wanted and layout:
-                            self._manifest.rows += len(wanted)
                             yield Task(index, file.name, layout, wanted)
+                        elif wanted:
+                            first = place(file.name, wanted[0].line, wanted[0].item)
+                            self._manifest.tally.add(remarks.FILTERED, first, len(wanted))
                     self._manifest.notes += opened.notes
                 self._done_bytes += file.path.stat().st_size
             file_index += len(part.files)
+
+    def _head(self, rows: Iterator[Row]) -> list[Row]:
+        """The rows that show the layout. They keep what the transform made of them, so that it sees each row once."""
+        if self._encoder.transform is None:
+            return list(islice(rows, _ROWS_TO_DETECT))
+        head, kept = [], 0
+        for row in rows:
+            try:
+                head.append(row._replace(value=Transformed(columns := self._encoder.columns(row))))
+                kept += columns is not None
+            except BadRow as fault:
+                head.append(row._replace(value=BadRow(str(fault))))
+                kept += 1
+            if kept == _ROWS_TO_DETECT or (kept and len(head) > TASK_ROWS):
+                break
+        return head
 
     def _layout(self, head: list[Row], file: OpenedFile) -> Layout | None:
         """From the columns of the first rows together, since a row may leave out those that it does not need."""
@@ -148,12 +169,15 @@ class _Reading:
         faults = []
         for row in head:
             try:
-                names |= dict.fromkeys(columns_of(row))
+                names |= dict.fromkeys(map(str, self._encoder.columns(row) or ()))
             except BadRow as fault:
                 faults.append(f"{place(file.name, row.line, row.item)}: {fault}")
         if not names and faults:
             raise UserError(faults[0])
-        layout = detect(list(names), self._source, file.name)
+        if all(row.value == Transformed(None) for row in head):
+            return None
+        subject = f"{file.name}, after {self._source.key('transform')}," if self._source.transform else file.name
+        layout = detect(list(names), self._source, subject)
         self._manifest.layouts.append(layout.description)
         self._manifest.has_pairs |= layout.family == "preference"
         return layout

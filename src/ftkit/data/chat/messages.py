@@ -31,6 +31,7 @@ class Chat:
     trained: list[int]  # the assistant's messages that may be supervised
     tools: list[dict[str, Any]] | None = None
     switches: dict[str, Any] = field(default_factory=dict)
+    train_from: int | None = None  # from this message on, every token is supervised
 
 
 def text_of(message: Message) -> str:

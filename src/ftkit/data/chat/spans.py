@@ -48,6 +48,18 @@ class SpanFinder:
         text = self._template.render(messages, tools)
         return (None if tools else self._by_pattern(messages, text)) or self.by_markers(messages, tools, text)
 
+    def opening_of(self, index: int, messages: list[Message], tools: Tools, text: str) -> int:
+        """Where a message's turn begins; where its text does, if the template folds it into the one before."""
+        if index == 0:
+            return 0
+        own_text = unmark(self._template.render(mark(messages), tools)).starts.get(index, len(text))
+        try:
+            before = self._template.render(messages[:index], tools)
+        except BadRow:
+            return own_text
+        holds_earlier = text.startswith(before) and text_of(messages[index - 1]).strip() in before
+        return len(before) if holds_earlier else own_text
+
     def _by_pattern(self, messages: list[Message], text: str) -> Rendered | None:
         """Saves the second rendering when the text is just the messages' texts set into a known pattern."""
         texts = [message["content"] for message in messages]

@@ -25,8 +25,8 @@ _REFUSED = {
 _DAMAGED = (OSError, EOFError, ValueError, SyntaxError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
-def read_rows(file: OpenedFile, known: Collection[str], sheet: str | None) -> Iterator[Row]:
-    """`known` holds the names that columns are expected to have, for finding a header."""
+def read_rows(file: OpenedFile, known: Collection[str], sheet: str | None, *, whole: bool = False) -> Iterator[Row]:
+    """`known` holds the names that columns are expected to have. Unless `whole`, other columns may be left empty."""
     try:
         kind = _kind(file, known)
         if kind == "json":
@@ -42,7 +42,7 @@ def read_rows(file: OpenedFile, known: Collection[str], sheet: str | None) -> It
         else:
             from ftkit.data.readers.columnar import read_columnar
 
-            yield from read_columnar(file, known, kind)
+            yield from read_columnar(file, None if whole else known, kind)
     except _DAMAGED as error:
         raise UserError(f"Cannot read {file.name}, which may be damaged or incomplete: {error}") from error
 

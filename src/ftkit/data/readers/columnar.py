@@ -15,12 +15,12 @@ from ftkit.errors import UserError
 _BATCH = 256
 
 
-def read_columnar(file: OpenedFile, known: Collection[str], kind: str) -> Iterator[Row]:
+def read_columnar(file: OpenedFile, known: Collection[str] | None, kind: str) -> Iterator[Row]:
     try:
         schema, batches = _open(file, kind)
         class_names, item = _class_names(schema), 0
         # The other columns, which may be large, are only named.
-        unread = dict.fromkeys(name for name in schema.names if plain_name(name) not in known)
+        unread = dict.fromkeys(name for name in schema.names if known is not None and plain_name(name) not in known)
         types = {field.name: field.type for field in schema if field.name not in unread}
         for batch in batches:
             for start in range(0, batch.num_rows, _BATCH):
