@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ftkit.config.dataset import SAMPLE
 from ftkit.data import hub_layout
 from ftkit.data.readers.kinds import kind_by_name
 from ftkit.data.sources import Source
@@ -14,6 +13,7 @@ from ftkit.data.splits import Slice, parse_split, split_named_in, usual_name
 from ftkit.data.torchtune_builders import written_rows
 from ftkit.errors import UserError, nearest
 
+_BUILTIN = "builtin:"
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json|~\$.*", re.IGNORECASE)
 
 
@@ -44,7 +44,7 @@ def locate(source: Source) -> Located:
     if source.builder is not None:
         return Located((Part((DataFile(written_rows(source), source.path),), Slice(None)),), None, ())
     slices = parse_split(source.split, source.split_key)
-    path = Path(__file__).with_name("sample.jsonl") if source.path == SAMPLE else Path(source.path).expanduser()
+    path = _bundled(source) if source.path.startswith(_BUILTIN) else Path(source.path).expanduser()
     on_hub = not os.path.exists(path) and hub_layout.could_be_hub_id(source.path)
     if on_hub or hub_layout.declares_subsets(path):
         available = hub_layout.list_splits(source, on_hub)
@@ -62,8 +62,15 @@ def locate(source: Source) -> Located:
     return Located(tuple(parts), source.name, tuple(file for file in everything if file not in read))
 
 
+def _bundled(source: Source) -> Path:
+    files = {_BUILTIN + file.stem: file for file in Path(__file__).parent.glob("*.jsonl")}
+    if source.path not in files:
+        raise UserError(f"{source.path_key}={source.path} is not bundled with ftkit. {nearest(source.path, files)}")
+    return files[source.path]
+
+
 def _shown(file: str, source: Source) -> str:
-    return SAMPLE if source.path == SAMPLE else file
+    return source.path if source.path.startswith(_BUILTIN) else file
 
 
 def _choose(splits: dict[str, list[str]], rows: Slice, source: Source) -> list[str]:

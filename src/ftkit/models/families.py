@@ -7,7 +7,7 @@ from typing import Literal
 Style = Literal["colwise", "rowwise"]
 
 # Sibling layers that read the same input, and so can be one matmul.
-SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+SHARED_INPUTS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("query", "key", "value"))
 ROUTER_NAMES = ("router", "gate", "shared_expert_gate")
 # State-space mixers hand these layers' weights to fused kernels, past any adapter.
 MIXER_INTERNALS = ("dt_proj", "out_proj")
