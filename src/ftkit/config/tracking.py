@@ -1,4 +1,4 @@
-"""The keys of the experiment trackers."""
+"""The keys that say how a run is watched. None of them changes what it learns."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,8 +12,18 @@ class WandbConfig:
     entity: str | None = key(None, "Team or user that owns the project")
     name: str | None = key(None, "The run's name; null is the name of its folder")
     mode: Literal["online", "offline", "disabled"] | None = key(None, "null follows `WANDB_MODE`")
+    log_adapter: bool = key(False, "Upload the final adapter as an artifact")
+    wait_seconds: float = key(10.0, "How long a finished run waits for the server; the upload then goes on", at_least=0)
 
 
 @dataclass(frozen=True)
 class TensorBoardConfig:
     enabled: bool = key(False, "Write the metrics to `tensorboard/` in the run's folder")
+
+
+@dataclass(frozen=True)
+class SamplesConfig:
+    count: Literal["auto"] | int = key(
+        "auto", "Prompts answered at each validation and at the end; `auto` is 4 with a tracker, else 0", at_least=0
+    )
+    max_new_tokens: int = key(64, "Longest answer", at_least=1)

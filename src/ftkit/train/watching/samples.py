@@ -1,0 +1,135 @@
+"""Sample generations: which prompts, where their answers end, and their file."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ftkit.checkpoint import folders
+from ftkit.config.schema import Config
+from ftkit.data.example import IGNORED, Example, Examples
+from ftkit.data.model_limits import read_limits
+from ftkit.models.network import Network
+from ftkit.plan.plan import Plan
+from ftkit.runtime import log
+from ftkit.runtime.hub import model_folder
+from ftkit.train.run import Run
+from ftkit.train.watching.decoding import greedy_answers
+from ftkit.train.watching.lines import SAMPLES_FILE, Line, read_samples
+
+_WITH_A_TRACKER = 4
+_OPENING = 64  # most tokens that serve as the prompt of a text which is trained from its start
+_SEARCHED = 1000  # examples, beyond the number wanted
+
+
+class Prompt(NamedTuple):
+    origin: str
+    ids: list[int]
+    expected: list[int]
+
+
+class Sampler:
+    """Every rank must make each call."""
+
+    def __init__(
+        self, run: Run, plan: Plan, network: Network, examples: Examples, tokenizer: Any, tracked: bool
+    ) -> None:
+        self.run, self.plan, self.network, self.tokenizer = run, plan, network, tokenizer
+        wanted = run.config.samples.count
+        count = _WITH_A_TRACKER * tracked if wanted == "auto" else wanted
+        self.prompts = _choose_prompts(examples, count) if network.model.can_generate() else []
+        if wanted not in ("auto", 0) and not self.prompts:
+            why = "no example has a prompt of text alone" if network.model.can_generate() else "it cannot generate"
+            log.warn(f"samples.count={wanted} gives no samples of this model: {why}.")
+        self._taken_at = 0
+
+    def go_back_to(self, step: int) -> None:
+        """Like the metrics, the file loses what came after the checkpoint. A new folder takes over the old one's."""
+        output, checkpoint = self.run.output, self.run.checkpoint
+        kept: list[Line] = []
+        if output.writes:
+            if checkpoint is not None and checkpoint.folder.parent.name == "checkpoints":
+                with contextlib.suppress(OSError):
+                    kept = [line for line in read_samples(checkpoint.folder.parent.parent) if line["step"] <= step]
+            file = output.folder / SAMPLES_FILE
+            with output.writing():
+                if _text(kept) != (file.read_bytes() if file.exists() else b""):
+                    folders.aside(file).write_bytes(_text(kept))
+                    folders.aside(file).replace(file)
+        self._taken_at = self.run.world.gather(kept[-1]["step"] if kept else 0)[0]
+
+    def take(self, step: int) -> None:
+        if not self.prompts or step <= self._taken_at:
+            return
+        self._taken_at, config, output = step, self.run.config, self.run.output
+        positions, most = read_limits(config, self.tokenizer).positions, config.samples.max_new_tokens
+        stops, answers = _stop_tokens(config, self.network, self.tokenizer, self.prompts), []
+        for group in self._groups():
+            limits = [most if positions is None else min(most, positions - len(ids)) for ids in group]
+            answers += greedy_answers(self.network, group, limits, stops, self.run.world.watch.check)
+        if output.writes:
+            lines = [self._line(step, *pair) for pair in zip(self.prompts, answers, strict=True)]
+            with output.writing(), open(output.folder / SAMPLES_FILE, "ab") as file:
+                file.write(_text(lines))
+            log.info(f"step {step}  sample  {lines[0]['answer'][:200]!r}")
+
+    def _groups(self) -> Iterator[list[list[int]]]:
+        """No more tokens at a time than a micro-batch, which is known to fit."""
+        packing, group = self.plan.packing, [self.prompts[0].ids]
+        for prompt in self.prompts[1:]:
+            if not packing.together or sum(map(len, group)) + len(prompt.ids) > packing.micro_batch_tokens:
+                yield group
+                group = []
+            group.append(prompt.ids)
+        yield group
+
+    def _line(self, step: int, prompt: Prompt, answer: list[int]) -> Line:
+        texts = {"prompt": prompt.ids, "expected": prompt.expected, "answer": answer}
+        return {"step": step, "origin": prompt.origin} | {name: self._decode(ids) for name, ids in texts.items()}
+
+    def _decode(self, ids: list[int]) -> str:
+        if self.tokenizer is None:
+            return " ".join(map(str, ids))
+        known = len(self.tokenizer)  # a model's table may have more rows, which some tokenizers refuse
+        return str(self.tokenizer.decode([each for each in ids if each < known], clean_up_tokenization_spaces=False))
+
+
+def _text(lines: list[Line]) -> bytes:
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def _choose_prompts(examples: Examples, count: int) -> list[Prompt]:
+    """The first ones that differ."""
+    found: dict[tuple[int, ...], Prompt] = {}
+    for index in range(min(len(examples), count + _SEARCHED)):
+        if len(found) == count:
+            break
+        if parts := _split(examples[index]):
+            found.setdefault(tuple(parts[0]), Prompt(examples.origin(index), *parts))
+    return list(found.values())
+
+
+def _split(example: Example) -> tuple[list[int], list[int]] | None:
+    """What comes before the first answer, and that answer."""
+    trained = np.flatnonzero(example.labels[1:] != IGNORED) + 1
+    if not len(trained):
+        return None
+    start = int(trained[0])
+    stop = start + int((trained == np.arange(start, start + len(trained))).sum())
+    if start == 1:
+        start = min(_OPENING, stop // 2)
+    return example.input_ids[:start].tolist(), example.input_ids[start:stop].tolist()
+
+
+def _stop_tokens(config: Config, network: Network, tokenizer: Any, prompts: list[Prompt]) -> set[int]:
+    own = network.model.config
+    named = [getattr(each, "eos_token_id", None) for each in (own, own.get_text_config(), tokenizer)]
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        defaults = json.loads((model_folder(config.model) / "generation_config.json").read_bytes())
+        named.append(defaults.get("eos_token_id"))
+    # A template's end of a turn, which a base model does not list.
+    special = {token for token, added in getattr(tokenizer, "added_tokens_decoder", {}).items() if added.special}
+    named += special & {prompt.expected[-1] for prompt in prompts}
+    return {token for each in named for token in (each if isinstance(each, list) else [each]) if type(token) is int}
