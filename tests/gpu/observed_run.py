@@ -25,7 +25,7 @@ def recorded_graphs():
 
 def main():
     composed, steps = compose(sys.argv[1:]), []
-    gradients, update = loop.Stepper.gradients, loop._update
+    gradients, update = loop.Stepper.gradients, loop.TrainState.update
 
     def waits_in(function, *args, **kwargs):
         with warnings.catch_warnings(record=True) as caught:
@@ -42,7 +42,7 @@ def main():
 
     if composed.config.device == "cuda":
         loop.Stepper.gradients = observed_gradients
-        loop._update = lambda *args: steps[-1]["waits"].extend(waits_in(update, *args)[1])
+        loop.TrainState.update = lambda *args: steps[-1]["waits"].extend(waits_in(update, *args)[1])
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         run_recipe(composed)
     if log.is_speaker():

@@ -88,7 +88,11 @@ class Ranks:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             assert ready, f"{len(waiting)} ranks gave no answer in {TIMEOUT} s"
             for pipe in ready:
-                outcome, results[pipe] = pipe.recv()
+                try:
+                    outcome, results[pipe] = pipe.recv()
+                except EOFError:
+                    (process := group.processes[group.pipes.index(pipe)]).join(5)
+                    raise AssertionError(f"rank {group.pipes.index(pipe)} ended with {process.exitcode}") from None
                 if outcome == "refused":
                     raise UserError(results[pipe])
                 assert outcome == "result", results[pipe]

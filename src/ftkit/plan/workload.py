@@ -44,14 +44,19 @@ def measure_workload(config: Config, data: Data, tokenizer: Any) -> Workload:
         prefixes = Prefixes([side.input_ids for index in order.take(position) for side in data.train[index].sides])
         tokens += sum(prefixes.lengths)
         distinct += sum(prefixes.lengths) - sum(prefixes.shared)
-    added, sides = config.dataset.added_tokens, len(data.train[0].sides)
+    sides = len(data.train[0].sides)
     sets = (data.train, data.validation, data.train_rejected, data.validation_rejected)
     return Workload(
         examples=order.size,
         mean_length=float(data.train.lengths.mean()),
         longest=max(int(each.lengths.max()) for each in (data.train, data.validation) if each),
         shared=1 - distinct / tokens,
-        added_tokens=tuple(sorted(set(tokenizer.convert_tokens_to_ids(list(added))))) if added else (),
+        added_tokens=added_token_ids(config, tokenizer),
         sides=sides,
         longest_side=max(int(each.column("length").max()) for each in sets if each) if sides > 1 else None,
     )
+
+
+def added_token_ids(config: Config, tokenizer: Any) -> tuple[int, ...]:
+    added = list(config.dataset.added_tokens)
+    return tuple(sorted(set(tokenizer.convert_tokens_to_ids(added)))) if added else ()

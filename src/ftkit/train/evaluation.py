@@ -1,13 +1,15 @@
 """The objective's means over a validation set."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from ftkit.data.example import Examples
+from ftkit.data.example import Example, Examples
 from ftkit.parallel import fsdp
 from ftkit.train.step import Stepper
 
 
-def evaluate(stepper: Stepper, examples: Examples, batch_size: int) -> dict[str, float]:
+def evaluate(stepper: Stepper, examples: Examples | Sequence[Example], batch_size: int) -> dict[str, float]:
     sums: dict[str, Tensor] = {}
     count = 0
     stepper.network.eval()

@@ -15,7 +15,6 @@ from ftkit.errors import UserError
 from ftkit.models.network import Network
 from ftkit.objectives.objective import Objective
 from ftkit.parallel.compilation import compiled_graphs
-from ftkit.parallel.gradients import clip
 from ftkit.parallel.verification import verify_gradients
 from ftkit.plan.plan import Plan
 from ftkit.plan.workload import training_order
@@ -72,7 +71,7 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
 
             rate = scheduled_rate(config, plan, progress.step)
             with checkpoints.changing():
-                _update(state, result, rate, config.optimizer.max_grad_norm)
+                state.update(result, rate, config.optimizer.max_grad_norm)
                 progress.step += 1
                 progress.position += len(examples)
                 seconds = time.perf_counter() - started
@@ -82,15 +81,6 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
             watch.check(progress.step)
 
     log.info(f"The adapter is in {run.output.folder / 'adapter'}")
-
-
-def _update(state: TrainState, result: StepResult, rate: float, max_grad_norm: float | None) -> None:
-    if result.count:
-        clip(state.parameters.values(), result.grad_norm, max_grad_norm)
-        state.optimizer.step(rate)
-    else:
-        log.warn(f"Step {state.progress.step + 1} has nothing to learn from, and changes nothing.")
-    state.optimizer.zero_grad()
 
 
 def _note_validation(progress: Progress, loss: float, keep_best: bool) -> None:
