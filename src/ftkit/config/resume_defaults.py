@@ -11,13 +11,17 @@ from ftkit.config.decode import walk_keys
 from ftkit.config.manifest import Damaged, read_manifest
 from ftkit.config.schema import Config
 
-# These say where and how fast a run goes, not what it learns. They are neither inherited nor compared.
+# These say where a run goes, how fast, and who watches it, not what it learns.
+# They are neither inherited nor compared, so no checkpoint can send a run to its author's W&B project.
 _OF_THE_MACHINE = (
     "output_dir",
     "resume",
     "device",
     "parallel.",
     "profiler.",
+    "samples.",
+    "wandb.",
+    "tensorboard.",
     "model.attention",
     "dataset.packing",
     "dataset.share_prefixes",

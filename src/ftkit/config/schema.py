@@ -7,7 +7,7 @@ from ftkit.config.dataset import DatasetConfig
 from ftkit.config.fields import key
 from ftkit.config.lora import LoraConfig
 from ftkit.config.objectives import DpoConfig, KdConfig, MlmConfig
-from ftkit.config.tracking import TensorBoardConfig, WandbConfig
+from ftkit.config.tracking import SamplesConfig, TensorBoardConfig, WandbConfig
 
 Auto = Literal["auto"]
 
@@ -116,5 +116,6 @@ class Config:
     dpo: DpoConfig = field(default_factory=DpoConfig)
     mlm: MlmConfig = field(default_factory=MlmConfig)
     kd: KdConfig = field(default_factory=KdConfig)
+    samples: SamplesConfig = field(default_factory=SamplesConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     tensorboard: TensorBoardConfig = field(default_factory=TensorBoardConfig)

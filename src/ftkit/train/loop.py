@@ -31,6 +31,7 @@ from ftkit.train.reporting import Reporter
 from ftkit.train.run import Run
 from ftkit.train.state import TrainState
 from ftkit.train.step import Stepper, StepResult
+from ftkit.train.watching.watchers import Watchers
 
 
 def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Data, tokenizer: Any) -> None:
@@ -45,6 +46,7 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
     peak_rate = sum(run.world.gather(matmul_rate(run.world.device, plan.dtype)))
     watch = CompileWatch(stepper, evaluates=bool(data.validation))
     reporter = Reporter(run.output, plan.steps, progress.step)
+    watchers = Watchers(run, plan, network, data, tokenizer)
 
     def after_step(minutes_are_up: bool) -> None:
         due = progress.step == plan.steps or (config.eval.every_steps and progress.step % config.eval.every_steps == 0)
@@ -54,9 +56,12 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
                 _note_validation(progress, means["eval_loss"], config.checkpoint.keep_best)
                 reporter.evaluation(progress.step, means)
         checkpoints.save_if_due(minutes_are_up)
+        if due:
+            watchers.sample(progress.step)
 
     profiler = profile_steps(config.profiler, run.output.folder, run.world.rank, max(0, plan.steps - progress.step))
-    with checkpoints.saving(), reporter, profiler as step_profiler:
+    with watchers, checkpoints.saving(), reporter, profiler as step_profiler:
+        watchers.begin(progress.step)
         after_step(minutes_are_up=False)  # the run may have been stopped between a step and its validation
         while progress.step < plan.steps:
             started = time.perf_counter()

@@ -15,6 +15,7 @@ from ftkit.runtime.world import World, join_world
 from ftkit.train.claiming import claim_output
 from ftkit.train.output import Output
 from ftkit.train.resuming import find_checkpoint
+from ftkit.train.watching.checks import check_trackers
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Run:
 @contextlib.contextmanager
 def start_run(composed: Composed) -> Iterator[Run]:
     config = composed.config
+    check_trackers(config)
     with join_world(config.device, _timeout(config)) as world, claim_output(config, world) as output:
         yield Run(config, composed.origins, world, output, find_checkpoint(config, output.folder, world))
 
