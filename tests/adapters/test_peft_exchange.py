@@ -52,7 +52,9 @@ def test_dense_mlps_beside_frozen_experts_load_in_peft(cases):
 @pytest.mark.parametrize(
     ("changes", "overrides", "message"),
     [
-        ({"use_dora": True}, [], "uses use_dora"),
+        ({"lora_bias": True}, [], "uses lora_bias"),
+        ({}, ["lora.use_dora=true"], "has lora.use_dora=False"),
+        ({}, ["lora.alpha_pattern={q_proj:2}"], "has lora.alpha_pattern={}"),
         ({"init_lora_weights": "pissa"}, [], "uses init_lora_weights=pissa"),
         ({}, ["lora.alpha=1"], "has lora.alpha=8"),
         ({}, ["lora.target_modules=[q_proj]"], "does not fit this run"),

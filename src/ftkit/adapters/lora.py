@@ -1,20 +1,30 @@
 """The trainable tensors of an adapter, and how each appears in PEFT's file."""
 
 import abc
-import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ftkit.config.schema import LoraConfig
 from ftkit.runtime.seeds import derive_seed
+from ftkit.runtime.shards import fill
 
 
 class Adapter(nn.Module, abc.ABC):
-    """Holds trainable parameters and nothing else. `name` is the path of what it adapts in the original model."""
+    """Some trainable parameters. `name` is the path of what it adapts in the original model."""
 
     name: str
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return dict(self.named_parameters())
+
+    def load(self, stored: dict[str, Tensor]) -> None:
+        """This rank's shards, from the contents of PEFT's file."""
+        parameters = self.tensors()
+        for name, whole in self.from_peft(stored).items():
+            fill(parameters[name], whole)
 
     @abc.abstractmethod
     def to_peft(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -28,15 +38,17 @@ class Adapter(nn.Module, abc.ABC):
 class Lora(Adapter):
     """Adds `scale * B @ A` to a weight of shape [out, in]."""
 
+    KEYS: ClassVar[dict[str, str]] = {"A": "lora_A.weight", "B": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
+
     def __init__(self, name: str, inputs: int, outputs: int, config: LoraConfig, experts: tuple[int, ...] = ()) -> None:
         super().__init__()
         self.name = name
-        self.scale = config.alpha / (math.sqrt(config.rank) if config.use_rslora else config.rank)
-        self.A = nn.Parameter(torch.empty(*experts, config.rank, inputs, device="meta", dtype=torch.float32))
-        self.B = nn.Parameter(torch.empty(*experts, outputs, config.rank, device="meta", dtype=torch.float32))
+        self.scale, rank = config.scale_of(name), config.rank_of(name)
+        self.A, self.B = _trainable(*experts, rank, inputs), _trainable(*experts, outputs, rank)
+        self.magnitude = _trainable(outputs) if config.use_dora else None  # DoRA's length of each row
 
     def initial_values(self, seed: int) -> dict[str, Tensor]:
-        """Whole tensors, which depend on the seed and the name alone."""
+        """Whole tensors, which depend on the seed and the name alone. Magnitudes start from the base weight."""
         generator = torch.Generator().manual_seed(derive_seed(seed, self.name))
         bound = self.A.shape[-1] ** -0.5  # PEFT's default, Kaiming uniform with a = sqrt(5)
         return {
@@ -45,10 +57,20 @@ class Lora(Adapter):
         }
 
     def to_peft(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {f"{self.name}.lora_{factor}.weight": values[factor] for factor in "AB"}
+        return {f"{self.name}.{self.KEYS[name]}": value for name, value in values.items()}
 
     def from_peft(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {factor: stored[f"{self.name}.lora_{factor}.weight"] for factor in "AB"}
+        return {name: stored[f"{self.name}.{self.KEYS[name]}"] for name in self.tensors()}
+
+
+class EmbeddingLora(Lora):
+    """On a table [in, out], whose rows are looked up. As in PEFT, A starts at zero and B from a normal distribution."""
+
+    KEYS: ClassVar[dict[str, str]] = Lora.KEYS | {"A": "lora_embedding_A", "B": "lora_embedding_B"}
+
+    def initial_values(self, seed: int) -> dict[str, Tensor]:
+        generator = torch.Generator().manual_seed(derive_seed(seed, self.name))
+        return {"A": torch.zeros(self.A.shape), "B": torch.randn(self.B.shape, generator=generator)}
 
 
 class ExpertLora(Lora):
@@ -85,13 +107,17 @@ class TokenRows(Adapter):
     def __init__(self, name: str, ids: tuple[int, ...], width: int) -> None:
         super().__init__()
         self.name, self.ids = name, ids
-        self.rows = nn.Parameter(torch.empty(len(ids), width, device="meta", dtype=torch.float32))
+        self.rows = _trainable(len(ids), width)
 
     def to_peft(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         return {f"{self.name}.token_adapter.trainable_tokens_delta": values["rows"]}
 
     def from_peft(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"rows": stored[f"{self.name}.token_adapter.trainable_tokens_delta"]}
+
+
+def _trainable(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape, device="meta", dtype=torch.float32))
 
 
 def adapters_of(model: nn.Module) -> list[Adapter]:
@@ -101,5 +127,11 @@ def adapters_of(model: nn.Module) -> list[Adapter]:
 def trainable_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Names, order and whole shapes are the same on every layout."""
     for adapter in adapters_of(model):
-        for name, parameter in adapter.named_parameters():
+        for name, parameter in adapter.tensors().items():
             yield f"{adapter.name}.{name}", parameter
+
+
+def fast_learners(model: nn.Module) -> list[nn.Parameter]:
+    """What LoRA+ speeds up, as in PEFT: the B of each matmul, and vectors such as magnitudes and norms."""
+    matmuls = [each for each in adapters_of(model) if isinstance(each, Lora) and not isinstance(each, EmbeddingLora)]
+    return [*(each.B for each in matmuls), *(each for _, each in trainable_parameters(model) if each.ndim == 1)]

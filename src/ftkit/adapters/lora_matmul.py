@@ -1,4 +1,4 @@
-"""`x @ W.T + scale * (x @ A.T) @ B.T` for a frozen W, with several adapters side by side."""
+"""`x @ W.T + scale * (x @ A.T) @ B.T` with several adapters side by side."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from ftkit.adapters.packed import PackedMatrix, unpack
 from ftkit.runtime.device import matmul_dtype
 
 
@@ -18,10 +19,15 @@ def lora_matmul(
     b: list[Tensor],
     offsets: list[int],
     scales: list[float],
+    packed: PackedMatrix | None = None,
 ) -> Tensor:
-    """Adapter i adds to the output's columns from `offsets[i]` on. The adapters read `dropped` when it is given."""
+    """Adapter i adds to the output's columns from `offsets[i]` on. The adapters read `dropped` when it is given.
+
+    A `weight` that was unpacked from `packed` is not kept: the backward pass unpacks it again.
+    """
     stacked = None if not a else a[0] if len(a) == 1 else torch.cat(a)
-    return _LoraMatmul.apply(x, dropped, weight, bias, stacked, offsets, scales, *b)
+    source = (None, None, False) if packed is None else packed.parts()
+    return _LoraMatmul.apply(x, dropped, weight, bias, stacked, *source, offsets, scales, *b)
 
 
 # One operator, so that selective checkpointing can keep its result although it is built in place.
@@ -66,18 +72,25 @@ def _by_adapter(low: Tensor, b: Any) -> tuple[Tensor, ...]:
 class _LoraMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dropped: Any, weight: Tensor, bias: Any, a: Any, *rest: Any) -> Tensor:
-        offsets, scales, *b = rest
+        codes, block_scales, transposed, offsets, scales, *b = rest
         output, low = project(x, dropped, weight, bias, a, b, offsets, scales)
-        ctx.save_for_backward(None if a is None else x if dropped is None else dropped, weight, a, low, *b)
+        read = None if a is None and not weight.requires_grad else x if dropped is None else dropped
+        ctx.save_for_backward(read, weight if codes is None else codes, block_scales, a, low, *b)
         ctx.offsets, ctx.scales, ctx.has_dropout = offsets, scales, dropped is not None
+        ctx.form = None if codes is None else (transposed, list(weight.shape), weight.dtype)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, low, *b = ctx.saved_tensors
-        dtype = matmul_dtype(weight)
+        x, weight, block_scales, a, low, *b = ctx.saved_tensors
+        dtype = matmul_dtype(grad)
+        if ctx.form is not None and ctx.needs_input_grad[0]:
+            weight = unpack(weight, block_scales, *ctx.form, grad)
         grad = grad.to(dtype)
         grad_x = grad @ weight.to(dtype) if ctx.needs_input_grad[0] else None
+        # A layer that is trained whole has no adapter, and so no dropout.
+        grad_weight = grad.t() @ x.to(dtype) if ctx.needs_input_grad[2] else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[3] else None
         grad_dropped = grad_a = None
         grads_b = []
         if a is not None:
@@ -93,4 +106,4 @@ class _LoraMatmul(torch.autograd.Function):
             elif grad_x is not None:
                 grad_x.addmm_(grad_low, a.to(dtype))
         # Autograd narrows each gradient to the dtype of its input.
-        return grad_x, grad_dropped, None, None, grad_a, None, None, *grads_b
+        return grad_x, grad_dropped, grad_weight, grad_bias, grad_a, *[None] * 5, *grads_b

@@ -1,22 +1,16 @@
 """Four-bit weights: bitsandbytes' NF4 in blocks of 64, with one float32 scale a block and no double quantisation."""
 
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ftkit.adapters.targets import Candidates, quantised_layers
-from ftkit.errors import UserError
+from ftkit.adapters.targets import Candidates, quantised_layers, require_bitsandbytes
 
 BLOCK = 64
 _AT_A_TIME = 2**22  # elements; quantising takes several float32 copies of them
-
-
-def require_bitsandbytes() -> None:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("model.quantization=nf4 needs bitsandbytes. In ftkit's folder, run: pip install '.[qlora]'")
+_MOST_BLOCKS = 2**25 - 2**10  # in one call of a GPU kernel, which counts elements in 32 bits
 
 
 def _functional() -> Any:
@@ -60,6 +54,11 @@ def encode(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """To [blocks, 64]. With several scales in a row, each is for an equal part of that row."""
+    if len(codes) > _MOST_BLOCKS:
+        whole = codes.new_empty(len(codes), BLOCK, dtype=dtype)
+        for part, *packed in zip(*(each.split(_MOST_BLOCKS) for each in (whole, codes, scales)), strict=True):
+            part.copy_(decode(packed[0], packed[1], dtype))
+        return whole
     if scales.shape[1] > 1:
         levels = decode(codes, scales.new_ones(len(codes), 1), torch.float32)
         return (levels.view(*scales.shape, -1) * scales[..., None]).flatten(1).to(dtype)

@@ -7,21 +7,17 @@ import torch
 from peft import LoraConfig as PeftConfig
 from torch import Tensor, nn
 
-from ftkit.adapters.lora import ExpertLora, Lora, TokenRows, adapters_of
+from ftkit.adapters.lora import ExpertLora, Lora, TokenRows, adapters_of, trainable_parameters
 from ftkit.adapters.projection import Projection
+from ftkit.adapters.saved import SavedModule
 from ftkit.adapters.targets import EXPERT_MATRICES, matching
 from ftkit.config.schema import LoraConfig
 from ftkit.errors import UserError
-from ftkit.runtime.shards import fill
 
 PREFIX = "base_model.model."
 
-# Options that change what the stored tensors mean. A false or empty value is the plain LoRA that we train.
+# Options that change what the stored tensors mean. A false or empty value is one that we train.
 _OTHER_VARIANTS = (
-    "use_dora",
-    "modules_to_save",
-    "rank_pattern",
-    "alpha_pattern",
     "lora_bias",
     "layer_replication",
     "alora_invocation_tokens",
@@ -42,6 +38,7 @@ def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, rev
     linears = [each.name for each in adapters if isinstance(each, Lora) and not isinstance(each, ExpertLora)]
     experts = [each.name for each in adapters if isinstance(each, ExpertLora)]
     tokens = {each.name: list(each.ids) for each in adapters if isinstance(each, TokenRows)}
+    saved = [each.name for each in adapters if isinstance(each, SavedModule)]
     return PeftConfig(
         task_type="CAUSAL_LM" if generates(model) else None,
         base_model_name_or_path=base,
@@ -50,6 +47,11 @@ def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, rev
         lora_alpha=int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
         lora_dropout=0.0 if experts else lora.dropout,  # PEFT refuses to load expert adapters that have dropout
         use_rslora=lora.use_rslora,
+        use_dora=lora.use_dora,
+        rank_pattern=dict(lora.rank_pattern),
+        alpha_pattern=dict(lora.alpha_pattern),
+        modules_to_save=_shortest_names(model, saved) or None,
+        ensure_weight_tying=_peft_can_tie(model),
         target_modules=_shortest_names(model, linears),
         target_parameters=experts or None,
         trainable_token_indices=tokens or None,
@@ -60,6 +62,13 @@ def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, rev
 def generates(model: Any) -> bool:
     """PEFT's causal wrapper fails on a model that cannot, such as a masked language model."""
     return bool(model.can_generate())
+
+
+def _peft_can_tie(model: Any) -> bool:
+    """PEFT's tied head has no bias. Where ours has one, the two load as equal copies, which compute the same."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    weight = getattr(head, "weight", None)
+    return weight is not None and weight.requires_grad and weight is embedding.weight and head.bias is None
 
 
 def _shortest_names(model: nn.Module, linears: list[str]) -> list[str]:
@@ -87,30 +96,26 @@ def to_peft(model: nn.Module, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """From the whole tensors, named as in `trainable_parameters`, to the contents of PEFT's file."""
     stored: dict[str, Tensor] = {}
     for adapter in adapters_of(model):
-        values = {name: whole[f"{adapter.name}.{name}"] for name, _ in adapter.named_parameters()}
+        values = {name: whole[f"{adapter.name}.{name}"] for name in adapter.tensors()}
         stored |= {PREFIX + key: tensor.contiguous() for key, tensor in adapter.to_peft(values).items()}
     return stored
 
 
 def check_fit(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], where: str) -> None:
     """Refuse stored tensors that are not exactly this model's adapters."""
-    empty = {
-        f"{adapter.name}.{name}": torch.empty(parameter.shape, device="meta")
-        for adapter in adapters_of(model)
-        for name, parameter in adapter.named_parameters()
-    }
+    empty = {name: torch.empty(each.shape, device="meta") for name, each in trainable_parameters(model)}
     expected = {key: tuple(tensor.shape) for key, tensor in to_peft(model, empty).items()}
     for key in sorted(expected.keys() | shapes.keys()):
         if expected.get(key) != shapes.get(key):
             there, here = (list(found[key]) if key in found else "absent" for found in (shapes, expected))
             raise UserError(
                 f"The adapter in {where} does not fit this run: {key.removeprefix(PREFIX)} is {there} there and {here} "
-                "here. Check model.path, lora.rank, lora.target_modules, lora.experts and dataset.added_tokens."
+                "here. Check model.path, lora.rank, lora.target_modules, lora.experts, lora.modules_to_save and "
+                "dataset.added_tokens."
             )
 
 
 def load_from_peft(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
     tensors = {key.removeprefix(PREFIX): tensor for key, tensor in stored.items()}
     for adapter in adapters_of(model):
-        for name, whole in adapter.from_peft(tensors).items():
-            fill(adapter.get_parameter(name), whole)
+        adapter.load(tensors)

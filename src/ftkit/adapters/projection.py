@@ -1,6 +1,7 @@
-"""Frozen linear layers with their adapters. Layers that read the same input are one matrix and one matmul."""
+"""Linear layers with their adapters. Layers that read the same input are one matrix and one matmul."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ftkit.adapters import dora
 from ftkit.adapters.lora import Lora
 from ftkit.adapters.lora_matmul import lora_matmul
+from ftkit.adapters.nf4 import BLOCK
+from ftkit.adapters.packed import PackedMatrix
 from ftkit.runtime.collectives import Group
 from ftkit.runtime.shards import local
 
@@ -48,6 +52,8 @@ class Projection(nn.Module):
         self.loras = nn.ModuleList(loras[name] for name in self.names if name in loras)
         self.adapted = [index for index, name in enumerate(self.names) if name in loras]
         self.dropout = dropout
+        self.uses_dora = any(lora.magnitude is not None for lora in loras.values())
+        self.packed: PackedMatrix | None = None
         # Tensor parallelism sets these three.
         self.outputs_over = Group()
         self.inputs_over = Group()
@@ -71,11 +77,39 @@ class Projection(nn.Module):
 
     def stored_rows(self, kind: str) -> Iterator[Rows]:
         """Where the rows of `weight` or `bias` come from. Each rank's rows of all the parts lie together."""
-        ranks = self.outputs_over.size
-        for rank in range(ranks):
-            for name, width in zip(self.names, self.widths, strict=True):
-                for start, stop in self._slices(width, rank):
-                    yield Rows(f"{name}.{kind}", start, stop)
+        for rank in range(self.outputs_over.size):
+            yield from self._rows_of(rank, kind)
+
+    def own_rows(self) -> list[Rows]:
+        """Where the rows of this TP rank's `weight` come from."""
+        return self._rows_of(self.outputs_over.rank, "weight")
+
+    def stored_shape(self, tensor: str) -> tuple[int, int]:
+        outputs = self.widths[self.names.index(tensor.rpartition(".")[0])]
+        return (self.in_features, outputs) if self.transposed else (outputs, self.in_features)
+
+    def pack(self) -> None:
+        """After placement: hold the weight in four bits. The values under one scale must share a stored block."""
+        width = self.weight.shape[1]
+        edges = [width // self.inputs_over.size] if self.inputs_over.size > 1 else []
+        for runs in (self._rows_of(rank, "weight") for rank in range(self.outputs_over.size)):
+            edges += [run.start * width for run in runs] + [run.stop * width for run in runs[:-1]]
+        self.packed = PackedMatrix(self.weight, self.transposed, math.gcd(BLOCK, *edges))
+        del self.weight
+        self.__class__ = _PackedProjection
+
+    def start_magnitudes(self) -> None:
+        """While the weight is gathered."""
+        for index, (lora, lengths) in self._row_lengths(self._matrix()).items():
+            whole = lengths.new_zeros(self.widths[index])
+            whole[self._own(torch.arange(len(whole), device=whole.device))] = lengths
+            local(cast(Tensor, lora.magnitude)).copy_(self.outputs_over.sum(whole))
+
+    def _rows_of(self, rank: int, kind: str) -> list[Rows]:
+        if self.transposed and kind == "weight":
+            return [Rows(f"{self.names[0]}.weight", 0, self.in_features)]
+        parts = zip(self.names, self.widths, strict=True)
+        return [Rows(f"{name}.{kind}", *rows) for name, width in parts for rows in self._slices(width, rank)]
 
     def _slices(self, width: int, rank: int) -> Iterator[tuple[int, int]]:
         for start, stop in itertools.pairwise(itertools.accumulate(self.sections or [width], initial=0)):
@@ -85,23 +119,32 @@ class Projection(nn.Module):
     def _local_widths(self) -> list[int]:
         return [width // self.outputs_over.size for width in self.widths]
 
+    def _matrix(self) -> Tensor:
+        """This rank's [outputs, inputs]."""
+        if self.packed is not None:
+            return self.packed.values()
+        return local(self.weight).t() if self.transposed else self._local(self.weight)
+
     def _project(self, hidden: Tensor) -> Tensor:
-        weight = local(self.weight).t() if self.transposed else local(self.weight)
-        bias = None if self.bias is None else local(self.bias)
+        weight = self._matrix()
+        bias = None if self.bias is None else self._local(self.bias)
         partial = self.inputs_over.size > 1
         tokens = hidden.reshape(-1, hidden.shape[-1])
         loras = cast(list[Lora], list(self.loras))
         widths = self._local_widths()
-        output = lora_matmul(
-            tokens,
-            nn.functional.dropout(tokens, self.dropout) if loras and self.dropout and self.training else None,
-            weight,
-            None if partial else bias,
+        adapters = (
             [local(lora.A) for lora in loras],
-            [self._local_b(lora) for lora in loras],
+            [self._local(lora.B) for lora in loras],
             [sum(widths[:index]) for index in self.adapted],
             [lora.scale for lora in loras],
         )
+        dropped = nn.functional.dropout(tokens, self.dropout) if loras and self.dropout and self.training else None
+        output = lora_matmul(tokens, dropped, weight, None if partial else bias, *adapters, self.packed)
+        if self.uses_dora:
+            adapted = output if partial or bias is None else output - bias
+            if dropped is not None:  # as in PEFT, all that DoRA adds comes from the dropped input
+                adapted = lora_matmul(dropped, None, weight, None, *adapters, self.packed)
+            output = torch.addcmul(output, adapted, self._growth(weight).to(output.dtype))
         if not partial:
             return output.view(*hidden.shape[:-1], output.shape[-1])
         # The base's and the adapter's partial results are already added, so they share this one reduction.
@@ -109,12 +152,36 @@ class Projection(nn.Module):
         output = output if bias is None else output + bias
         return output.view(*hidden.shape[:-2], -1, output.shape[-1])
 
-    def _local_b(self, lora: Lora) -> Tensor:
-        if not self.sections:
-            return local(lora.B)
-        # A rank's rows of a packed layer are not one slice, so B stays whole and in the order of PEFT's file.
-        slices = self._slices(self.widths[0], self.outputs_over.rank)
-        return torch.cat([local(lora.B)[start:stop] for start, stop in slices])
+    def _row_lengths(self, weight: Tensor) -> dict[int, tuple[Lora, Tensor]]:
+        parts = weight.split(self._local_widths())
+        return {
+            index: (
+                lora,
+                dora.row_lengths(parts[index], local(lora.A), self._local(lora.B), lora.scale, self.inputs_over),
+            )
+            for index, lora in zip(self.adapted, cast(list[Lora], list(self.loras)), strict=True)
+        }
+
+    def _growth(self, weight: Tensor) -> Tensor:
+        parts = [weight.new_zeros(width, dtype=torch.float32) for width in self._local_widths()]
+        for index, (lora, lengths) in self._row_lengths(weight).items():
+            parts[index] = dora.growth(self._own(local(cast(Tensor, lora.magnitude))), lengths)
+        return torch.cat(parts)
+
+    def _local(self, parameter: Tensor) -> Tensor:
+        # A rank's rows of a layer with sections are not one slice, so what is trained stays whole, in the file's order.
+        return self._own(local(parameter)) if self.sections and parameter.requires_grad else local(parameter)
+
+    def _own(self, whole: Tensor) -> Tensor:
+        """This rank's rows, of a tensor with one for each output of a part."""
+        return torch.cat([whole[start:stop] for start, stop in self._slices(len(whole), self.outputs_over.rank)])
+
+
+class _PackedProjection(Projection):
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        """Some models read a layer's weight, and do not call the layer."""
+        return self._matrix().t() if self.transposed else self._matrix()
 
 
 class _Part(nn.Module):

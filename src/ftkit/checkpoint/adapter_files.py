@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ftkit.adapters.peft_format import generates, peft_config, refuse_other_variants
+from ftkit.adapters.peft_format import PREFIX, generates, peft_config, refuse_other_variants
 from ftkit.checkpoint.model_card import model_card
 from ftkit.config.adapter_defaults import (
     SAVED_DATASET_KEYS,
@@ -25,22 +25,31 @@ from ftkit.config.adapter_defaults import (
 from ftkit.config.schema import Config, LoraConfig
 from ftkit.errors import UserError
 
+_OF_ITS_MEANING = {"rank": "r", "alpha": "lora_alpha"} | {
+    key: key for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredAdapter:
     where: str
     tensors: Mapping[str, Tensor]  # under PEFT's keys
+    # PEFT also saves the frozen weights of embeddings that have an adapter. These are under the model's names.
+    base: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
 def read_adapter(path: str, lora: LoraConfig) -> StoredAdapter:
     folder = find_adapter(path)
     peft = read_peft_config(folder)
     refuse_other_variants(peft, str(folder))
-    for key, theirs in (("rank", "r"), ("alpha", "lora_alpha"), ("use_rslora", "use_rslora")):
-        if getattr(lora, key) != peft.get(theirs, False):
+    for key, theirs in _OF_ITS_MEANING.items():
+        ours = getattr(lora, key)
+        stored = peft.get(theirs) or type(ours)()
+        # Of several patterns that match a layer, the first counts.
+        if ours != stored or (isinstance(ours, dict) and list(ours) != list(stored)):
             raise UserError(
-                f"The adapter in {folder} has lora.{key}={peft.get(theirs, False)}, and this run sets "
-                f"{getattr(lora, key)}, which would change what it computes. Leave lora.{key} out."
+                f"The adapter in {folder} has lora.{key}={stored}, and this run sets {ours}, which would change what "
+                f"it computes. Leave lora.{key} out."
             )
     if not (folder / WEIGHTS_FILE).is_file():
         raise UserError(f"{folder} has no {WEIGHTS_FILE}. ftkit reads no pickled adapters: save it with safetensors.")
@@ -49,7 +58,9 @@ def read_adapter(path: str, lora: LoraConfig) -> StoredAdapter:
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read {folder / WEIGHTS_FILE}: {error}") from error
     _refuse_non_finite(tensors, f"The adapter in {folder} is damaged")
-    return StoredAdapter(str(folder), tensors)
+    frozen = [key for key in tensors if key.endswith((".base_layer.weight", ".base_layer.bias"))]
+    base = {key.removeprefix(PREFIX).replace(".base_layer", ""): tensors.pop(key) for key in frozen}
+    return StoredAdapter(str(folder), tensors, base)
 
 
 def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[str, bytes]:
@@ -65,7 +76,8 @@ def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[st
         "trained_on": {name: dataset[name] for name in TRAINED_ON_KEYS},
     }
     texts = {
-        "adapter_config.json": json.dumps(peft, indent=2, sort_keys=True, default=sorted) + "\n",
+        "adapter_config.json": json.dumps(dict(sorted(peft.items())), indent=2, default=sorted)
+        + "\n",  # patterns in order
         SETTINGS_FILE: yaml.safe_dump(settings, allow_unicode=True),
         "README.md": model_card(config, base, type(model).__name__, generates(model)),
     }

@@ -3,18 +3,26 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from types import MappingProxyType
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from ftkit.adapters.lora import Adapter
+from ftkit.adapters.packed import PackedMatrix
 from ftkit.adapters.projection import Projection, Rows
+from ftkit.checkpoint.packed_weights import load_packed_experts, load_packed_projection
 from ftkit.errors import UserError
+from ftkit.models.experts import Experts
 from ftkit.models.vocabulary import VocabularyTable
 from ftkit.runtime.shards import Box, fill, local, local_box
 
 _READ_ELEMENTS = 2**20  # at a time, or one row if that is more
 _AVERAGED_ROWS = 4096
+
+Ties = Mapping[str, list[str]]  # as `anatomy.tied_names` gives them, before any are parted
+_NO_TIES: Ties = MappingProxyType({})
 
 
 class Weights(Protocol):
@@ -35,27 +43,62 @@ class WeightsInMemory:
 
 
 @torch.no_grad()
-def load_base_weights(model: nn.Module, weights: Weights, required_buffers: Iterable[str] = ()) -> None:
-    """Any other buffer that the files lack keeps the value that the model computed."""
+def load_base_weights(
+    model: nn.Module,
+    weights: Weights,
+    required_buffers: Iterable[str] = (),
+    ties: Ties = _NO_TIES,
+    device: torch.device | None = None,
+) -> None:
+    """Any other buffer that the files lack keeps the value that the model computed. `device` does the quantising."""
     for name in required_buffers:
         _require(name, weights)
+    _load_packed(model, weights, device)
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if not parameter.requires_grad:
-            names[parameter].append(name)
+        names[parameter].append(name)
     for parameter, aliases in names.items():
         path, _, kind = aliases[0].rpartition(".")
-        module = model.get_submodule(path)
+        if isinstance(module := model.get_submodule(path), Adapter | PackedMatrix):
+            continue
         rows: Iterable[Rows]
-        if isinstance(module, Projection) and (len(module.names) > 1 or module.outputs_over.size > 1):
-            rows = module.stored_rows(kind)
+        reordered = isinstance(module, Projection) and (len(module.names) > 1 or module.outputs_over.size > 1)
+        if reordered and not parameter.requires_grad:
+            rows = cast(Projection, module).stored_rows(kind)
         else:
-            length = module.size if isinstance(module, VocabularyTable) else len(parameter)
-            rows = [Rows(_stored_alias(aliases, weights), 0, length)]
+            length = module.stored_size if isinstance(module, VocabularyTable) else len(parameter)
+            rows = [Rows(_stored_alias(ties.get(aliases[0], aliases), weights), 0, length)]
         _read_shard(parameter, rows, weights)
     for name, buffer in model.named_buffers():
         if name in weights:
             buffer.copy_(weights.read(name, ()))
+
+
+def _load_packed(model: nn.Module, weights: Weights, device: torch.device | None) -> None:
+    def read(name: str, box: Box) -> Tensor:
+        _require(name, weights)
+        return weights.read(name, box).to(device)
+
+    for path, module in model.named_modules():
+        if isinstance(module, Projection) and module.packed is not None:
+            load_packed_projection(module, module.packed, read)
+        elif isinstance(module, Experts):
+            for name, packed in module.packed.items():
+                load_packed_experts(cast(PackedMatrix, packed), f"{path}.{name}", read)
+
+
+def check_same_base(copies: Mapping[str, Tensor], weights: Weights, ties: Ties, where: str) -> None:
+    """PEFT would load an adapter's copies of frozen weights over the model's. Either may have been rounded."""
+    for name, copy in copies.items():
+        _require(stored := _stored_alias(ties.get(name, [name]), weights), weights)
+        step = max(1, _READ_ELEMENTS // math.prod(copy.shape[1:]))
+        for index, theirs in enumerate(copy.split(step)):
+            ours = weights.read(stored, (slice(index * step, index * step + len(theirs)),))
+            if ours.shape != theirs.shape or not torch.allclose(ours.float(), theirs.float(), rtol=2**-7, atol=1e-6):
+                raise UserError(
+                    f"The adapter in {where} brings its own values for the frozen {name}, which differ from the "
+                    "model's. Set model.path to the model that it was trained on."
+                )
 
 
 def _require(name: str, weights: Weights) -> None:
@@ -91,16 +134,17 @@ def _read_shard(parameter: Tensor, rows: Iterable[Rows], weights: Weights) -> No
     shard[max(0, offset - own.start) :] = 0  # the padding of a vocabulary
 
 
-def start_trained_tokens(model: nn.Module, weights: Weights) -> None:
+@torch.no_grad()
+def start_trained_tokens(model: nn.Module, weights: Weights, ties: Ties = _NO_TIES) -> None:
     """A token that has a row starts from it. A new one starts from an average row, which disturbs the model least."""
-    tables = [
-        (name, each) for name, each in model.named_modules() if isinstance(each, VocabularyTable) and each.trained
-    ]
-    for _, table in tables:
-        assert table.trained is not None
-        aliases = [f"{path}.weight" for path, other in tables if other.trained is table.trained]
-        name = _stored_alias(aliases, weights)
-        average = weights.read(name, (slice(0, min(table.size, _AVERAGED_ROWS)),)).float().mean(0)
+    for path, table in model.named_modules():
+        if not isinstance(table, VocabularyTable) or (table.trained is None and table.size == table.stored_size):
+            continue
+        name = _stored_alias(ties.get(f"{path}.weight", [f"{path}.weight"]), weights)
+        average = weights.read(name, (slice(0, min(table.stored_size, _AVERAGED_ROWS)),)).float().mean(0)
+        if table.trained is None:
+            local(table.weight)[max(0, table.stored_size - local_box(table.weight)[0].start) :] = average
+            continue
         rows = [
             weights.read(name, (slice(token, token + 1),))[0].float() if token < table.size else average
             for token in table.trained.ids

@@ -23,7 +23,12 @@ _FROM_PEFT = {
     "r": "lora.rank",
     "lora_alpha": "lora.alpha",
     "use_rslora": "lora.use_rslora",
+    "use_dora": "lora.use_dora",
+    "rank_pattern": "lora.rank_pattern",
+    "alpha_pattern": "lora.alpha_pattern",
+    "ensure_weight_tying": "lora.ensure_weight_tying",
 }
+_FIRST_FACTOR = re.compile(r"(.*)\.lora_(embedding_)?A\b")
 
 
 def find_adapter(path: str) -> Path:
@@ -45,17 +50,18 @@ def read_peft_config(folder: Path) -> dict[str, Any]:
     return peft
 
 
-def _adapted_layers(folder: Path) -> list[str]:
+def _stored_keys(folder: Path) -> list[str]:
     try:
         with safe_open(folder / WEIGHTS_FILE, framework="np") as tensors:
             keys = tensors.keys()
     except (OSError, SafetensorError):
         return []  # reading the weights reports it
-    return [key.removeprefix("base_model.model.").partition(".lora_A")[0] for key in keys if ".lora_A" in key]
+    return [key.removeprefix("base_model.model.") for key in keys]
 
 
-def _targets(peft: dict[str, Any], layers: list[str]) -> dict[str, Any]:
-    """The stored tensors say which layers are adapted, whichever of PEFT's options chose them."""
+def _targets(peft: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """The stored tensors say which layers are trained, whichever of PEFT's options chose them."""
+    layers = [found[1] for key in keys if (found := _FIRST_FACTOR.match(key))]
     linears = [path for path in layers if not path.endswith((".experts", ".experts.base_layer"))]
     names = peft.get("target_modules") or []
     if (
@@ -67,6 +73,8 @@ def _targets(peft: dict[str, Any], layers: list[str]) -> dict[str, Any]:
     elif linears:
         names = linears
     targets = {"lora.target_modules": names, "lora.experts": bool(peft.get("target_parameters"))}
+    if saved := [name for name in peft.get("modules_to_save") or () if any(f".{name}." in f".{key}" for key in keys)]:
+        targets["lora.modules_to_save"] = saved
     for path in linears:
         if PROJECTOR.search(path):
             targets["model.projector"] = "lora"
@@ -80,7 +88,7 @@ def adapter_defaults(path: str) -> dict[str, Any]:
     folder = find_adapter(path)
     peft = read_peft_config(folder)
     values = {ours: peft[theirs] for theirs, ours in _FROM_PEFT.items() if peft.get(theirs) not in (None, "")}
-    values |= _targets(peft, _adapted_layers(folder))
+    values |= _targets(peft, _stored_keys(folder))
     if (folder / SETTINGS_FILE).is_file():
         try:
             saved = yaml.safe_load((folder / SETTINGS_FILE).read_text(encoding="utf-8"))

@@ -1,7 +1,7 @@
 """Finding the parts of a transformers model: its decoder, blocks, attention, experts and towers."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +14,7 @@ from ftkit.config.adapter_defaults import PROJECTOR
 from ftkit.models.families import MIXER_INTERNALS, ROUTER_NAMES, Family, Style
 
 _LAYER_NUMBER = re.compile(r"(idx|index|_id|layer_num|layer_number)$")
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def path_of(model: nn.Module, module: nn.Module | None) -> str:
@@ -104,23 +105,50 @@ def fused_experts(model: nn.Module, family: Family) -> Iterator[tuple[str, Any]]
 def candidates(model: Any, family: Family) -> Candidates:
     decoder = decoder_path(model)
     towers = tower_paths(model, decoder)
-    parts: dict[str, list[str]] = {"language": [], "projector": [], "vision": []}
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    kinds = ("language", "projector", "vision", "tables", "head_layers", "modules")
+    parts: dict[str, list[str]] = {kind: [] for kind in kinds}
     refused = []
     for name, module in model.named_modules():
         parent, _, leaf = name.rpartition(".")
         tower = next((tower for tower in towers if inside(name, tower)), None)
+        if name and not isinstance(module, _LISTS) and next(module.parameters(), None) is not None:
+            parts["modules"].append(name)
         if tower is not None:
             parts["projector" if PROJECTOR.search(tower) else "vision"] += [name] if is_linear(module) else []
-        elif module is model.get_output_embeddings() or isinstance(module, nn.Embedding):
-            refused.append((name, "embeddings and the output head stay frozen"))
+        elif _is_table(module):
+            parts["tables"].append(name)
+        elif isinstance(module, nn.Embedding) or (module is head and type(head) is not nn.Linear):
+            refused.append((name, "it computes more than a plain table or linear layer"))
         elif _is_router(model, name):
             refused.append((name, "the router stays frozen"))
         elif leaf in MIXER_INTERNALS and _is_mixer(model.get_submodule(parent)):
             refused.append((name, "a state-space layer reads its weight directly"))
-        elif is_linear(module) and (inside(name, decoder) or model.can_generate()):  # else a part of the head
-            parts["language"].append(name)
-    experts = tuple(name for name, _ in fused_experts(model, family))
-    return Candidates(**{key: tuple(names) for key, names in parts.items()}, experts=experts, refused=tuple(refused))
+        elif is_linear(module):
+            of_head = module is head or not (inside(name, decoder) or model.can_generate())
+            parts["head_layers" if of_head else "language"].append(name)
+    paths: dict[str, Any] = {kind: tuple(names) for kind, names in parts.items()}
+    weights = [getattr(end, "weight", None) for end in (embedding, head)]
+    return Candidates(
+        **paths,
+        experts=tuple(name for name, _ in fused_experts(model, family)),
+        refused=tuple(refused),
+        towers=tuple(towers),
+        ends=tuple(path_of(model, end) for end in (embedding, head) if end is not None),
+        tied=weights[0] is not None and weights[0] is weights[1],
+    )
+
+
+def _is_table(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding or (isinstance(module, nn.Embedding) and hasattr(module, "embed_scale"))
+
+
+def tied_names(model: nn.Module) -> dict[str, list[str]]:
+    """For each name of a parameter that has several, all of them."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    return {name: aliases for aliases in names.values() if len(aliases) > 1 for name in aliases}
 
 
 def _is_router(model: nn.Module, path: str) -> bool:

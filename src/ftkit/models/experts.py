@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ftkit.adapters.lora import ExpertLora
+from ftkit.adapters.packed import PackedMatrix
 from ftkit.config.schema import LoraConfig
-from ftkit.models.grouped_matmul import ALIGNMENT, group_ends, grouped_matmul, has_kernel
+from ftkit.models.grouped_matmul import ALIGNMENT, group_ends, grouped_matmul, has_kernel, packed_grouped_matmul
 from ftkit.runtime.device import to_device
 from ftkit.runtime.shards import local
 
@@ -33,6 +34,7 @@ class Experts(nn.Module):
         self.dropout = lora.dropout if lora else 0.0
         self.dispatch: Dispatch | None = None
         self.uses_kernel = False  # else a loop over the experts
+        self.packed = nn.ModuleDict()
         self.loras = nn.ModuleDict()
         # PEFT wraps the bank once for each matrix, so the first ends up inside the second.
         for name, stored_as in zip(MATRICES, (f"{path}.base_layer", path), strict=True) if lora else ():
@@ -44,6 +46,12 @@ class Experts(nn.Module):
 
     def use_kernel_if_any(self, device: torch.device, dtype: torch.dtype) -> None:
         self.uses_kernel = all(has_kernel(device, dtype, self._matrix(name).shape) for name in MATRICES)
+
+    def pack(self) -> None:
+        """After placement and the choice of a kernel: hold the matrices in four bits."""
+        for name in MATRICES:
+            self.packed[name] = PackedMatrix(getattr(self, name), transposed=not self.inputs_first)
+            delattr(self, name)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         tokens, per_token = top_k_index.shape
@@ -79,7 +87,10 @@ class Experts(nn.Module):
         return matrix if self.inputs_first else matrix.mT
 
     def _project(self, name: str, rows: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
-        output = grouped_matmul(rows, self._matrix(name), ends)
+        if name in self.packed:
+            output = packed_grouped_matmul(rows, cast(PackedMatrix, self.packed[name]), ends)
+        else:
+            output = grouped_matmul(rows, self._matrix(name), ends)
         if (bias := getattr(self, f"{name}_bias")) is not None:
             places = torch.arange(rows.shape[0], device=rows.device)
             output = output + local(bias).index_select(0, torch.bucketize(places, counts.cumsum(0), right=True))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
+from ftkit.adapters.packed import PackedMatrix, unpack
 from ftkit.runtime.device import matmul_dtype
 
 ALIGNMENT = 8  # elements: the kernel needs strides of 16 bytes
@@ -31,6 +32,25 @@ def group_ends(counts: Tensor, for_kernel: bool) -> Tensor:
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """[n, in] by [experts, in, out]. Expert e has the rows up to `ends[e]`, as `group_ends` gives them."""
     return _GroupedMatmul.apply(rows, matrices, ends)
+
+
+def packed_grouped_matmul(rows: Tensor, packed: PackedMatrix, ends: Tensor) -> Tensor:
+    """The same with matrices in four bits, which the backward pass unpacks again."""
+    return _PackedGroupedMatmul.apply(rows, packed.values(), ends, *packed.parts())
+
+
+class _PackedGroupedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrices: Tensor, ends: Tensor, *parts: Any) -> Tensor:
+        codes, scales, transposed = parts
+        ctx.save_for_backward(codes, scales, ends)
+        ctx.form = (transposed, list(matrices.shape), matrices.dtype)
+        return multiply_groups(rows, matrices, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        codes, scales, ends = ctx.saved_tensors
+        return multiply_groups(grad, unpack(codes, scales, *ctx.form, grad).mT, ends), *[None] * 5
 
 
 class _GroupedMatmul(torch.autograd.Function):

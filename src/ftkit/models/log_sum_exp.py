@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ftkit.runtime.device import matmul_dtype
+from ftkit.runtime.device import acts_as_cpu, matmul_dtype
 
 # Logits held at a time: what fits a CPU's cache, and enough to keep an accelerator busy.
 CPU_LOGITS, ACCELERATOR_LOGITS = 2**20, 2**27
 _NARROWEST, _WIDEST_ON_CPU = 1024, 4096
-_NOTHING = -1e30  # finite, so that a slice with nothing in it gives no NaN
+NOTHING = -1e30  # finite, so that a slice with nothing in it gives no NaN
 
 
 class LogitRule(NamedTuple):
@@ -24,6 +24,14 @@ class LogitRule(NamedTuple):
     def apply(self, raw: Tensor) -> Tensor:
         scaled = raw if self.scale == 1 else raw * self.scale
         return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
+
+
+def slice_width(hidden: Tensor) -> int:
+    """How many logits of each token are computed at a time."""
+    tokens = max(1, len(hidden))
+    if acts_as_cpu(hidden.device):
+        return max(_NARROWEST, min(_WIDEST_ON_CPU, CPU_LOGITS // tokens // 128 * 128))
+    return max(_NARROWEST, ACCELERATOR_LOGITS // tokens // 128 * 128)
 
 
 def log_sum_exp_of_others(
@@ -39,11 +47,8 @@ class _LogSumExp(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, own: Tensor, *rest: Any) -> Tensor:
         never, rule, wants_grad = rest
         hidden = hidden.to(matmul_dtype(weight))
-        tokens = len(hidden)
-        width = max(_NARROWEST, ACCELERATOR_LOGITS // max(1, tokens) // 128 * 128)
-        if hidden.device.type == "cpu":
-            width = max(_NARROWEST, min(_WIDEST_ON_CPU, CPU_LOGITS // max(1, tokens) // 128 * 128))
-        peak = hidden.new_full((tokens, 1), _NOTHING, dtype=torch.float32)
+        tokens, width = len(hidden), slice_width(hidden)
+        peak = hidden.new_full((tokens, 1), NOTHING, dtype=torch.float32)
         total = torch.zeros_like(peak)
         mean_row = torch.zeros_like(hidden, dtype=torch.float32) if wants_grad else None
         for start in range(0, len(weight) if tokens else 0, width):

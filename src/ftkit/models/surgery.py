@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ftkit.adapters.lora import Lora, TokenRows
+from ftkit.adapters.lora import EmbeddingLora, Lora, TokenRows
 from ftkit.adapters.projection import Projection, linear_shape
+from ftkit.adapters.saved import train_whole
 from ftkit.adapters.targets import Targets
 from ftkit.config.schema import LoraConfig
 from ftkit.models import anatomy
@@ -21,16 +22,29 @@ from ftkit.models.vocabulary import OutputHead, TokenEmbedding, VocabularyTable
 def attach_adapters(model: Any, description: ModelDescription, targets: Targets, lora: LoraConfig, fast: bool) -> None:
     """The fast path also takes over the layers without adapters, to fuse and split them."""
     _replace_experts(model, description.family, targets, lora)
-    paths = dict.fromkeys((*(description.candidates.language if fast else ()), *targets.linears))
-    for group in _groups(model, list(paths), fuse=fast):
+    found = description.candidates
+    taken = (*(found.language + found.head_layers if fast else ()), *targets.linears, *targets.quantised)
+    paths = [path for path in dict.fromkeys(taken) if path not in found.experts and not (fast and path in found.ends)]
+    fusable = [path for path in paths if fast and not targets.trains_whole(path)]
+    for group in _groups(model, paths, set(fusable)):
         layers = {path: model.get_submodule(path) for path in group}
         shapes = {path: linear_shape(layers[path]) for path in group if path in targets.linears}
         loras = {path: Lora(path, inputs, outputs, lora) for path, (outputs, inputs) in shapes.items()}
         projection = Projection(layers, loras, lora.dropout)
         for index, path in enumerate(group):
             model.set_submodule(path, projection.part(index))
-    if fast:
-        _replace_vocabulary(model, targets.tokens)
+    for path in targets.tables:
+        if not (fast and path in found.ends):
+            table = model.get_submodule(path)
+            model.set_submodule(path, TokenEmbedding(table, None, _table_lora(path, table, lora)))
+    grown = _replace_vocabulary(model, targets, lora) if fast else {}
+    train_whole(model, targets.saved, lora.ensure_weight_tying, grown)
+
+
+def pack_layers(model: nn.Module, targets: Targets) -> None:
+    for path in targets.quantised:
+        if isinstance(layer := model.get_submodule(path), Projection | Experts):  # else a part of a fused projection
+            layer.pack()
 
 
 def keep_in_float32(model: Any, dtype: torch.dtype, towers: list[str]) -> list[str]:
@@ -58,13 +72,13 @@ def keep_in_float32(model: Any, dtype: torch.dtype, towers: list[str]) -> list[s
     return moved
 
 
-def _groups(model: nn.Module, paths: list[str], fuse: bool) -> Iterator[list[str]]:
+def _groups(model: nn.Module, paths: list[str], fusable: set[str]) -> Iterator[list[str]]:
     left = dict.fromkeys(paths)
     for path in paths:
         parent, _, leaf = path.rpartition(".")
         siblings = next(([f"{parent}.{name}" for name in names] for names in SHARED_INPUTS if leaf in names), [])
         if path in left:
-            together = fuse and siblings and all(each in left for each in siblings) and _alike(model, siblings)
+            together = siblings and fusable.issuperset(siblings) and _alike(model, siblings)
             for member in (group := siblings if together else [path]):
                 del left[member]
             yield group
@@ -86,14 +100,31 @@ def _replace_experts(model: nn.Module, family: Family, targets: Targets, lora: L
             model.set_submodule(block, SparseMoe(model.get_submodule(block)))
 
 
-def _replace_vocabulary(model: Any, tokens: tuple[int, ...]) -> None:
+def _table_lora(path: str, table: Any, lora: LoraConfig) -> Lora:
+    tokens, width = table.weight.shape
+    return EmbeddingLora(path, tokens, width, lora)
+
+
+def _replace_vocabulary(model: Any, targets: Targets, lora: LoraConfig) -> dict[nn.Module, int]:
+    """Returns the new length of each table that is trained whole. Added tokens get their rows there."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     embedding_path, head_path = anatomy.path_of(model, embedding), anatomy.path_of(model, head)
 
     def trained(path: str) -> TokenRows | None:
-        return TokenRows(path, tokens, embedding.weight.shape[1]) if tokens else None
+        wanted = targets.tokens and not targets.trains_whole(path)
+        return TokenRows(path, targets.tokens, embedding.weight.shape[1]) if wanted else None
 
     inputs = trained(embedding_path)
     outputs = inputs if head.weight is embedding.weight else trained(head_path)
-    model.set_submodule(embedding_path, TokenEmbedding(embedding, inputs))
-    model.set_submodule(head_path, OutputHead(head, outputs, model.config.get_text_config()))
+    on_inputs = _table_lora(embedding_path, embedding, lora) if embedding_path in targets.tables else None
+    on_outputs = Lora(head_path, head.in_features, head.out_features, lora) if head_path in targets.linears else None
+    tables = {
+        embedding_path: TokenEmbedding(embedding, inputs, on_inputs),
+        head_path: OutputHead(head, outputs, model.config.get_text_config(), on_outputs, lora.dropout),
+    }
+    grown: dict[nn.Module, int] = {}
+    for path, table in tables.items():
+        model.set_submodule(path, table)
+        if targets.trains_whole(path):
+            grown[table] = table.size = max(table.size, 1 + max(targets.tokens, default=0))
+    return grown

@@ -1,6 +1,6 @@
 """FSDP2 over what TP and EP leave on each rank."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ftkit.adapters.lora import Lora
+from ftkit.adapters.packed import PackedMatrix
 from ftkit.adapters.projection import Projection
 from ftkit.models.experts import Experts
 from ftkit.models.vocabulary import VocabularyTable
@@ -17,30 +19,55 @@ from ftkit.plan.plan import Plan
 from ftkit.runtime.shards import local
 
 
-def shard(root: nn.Module, units: Sequence[nn.Module], plan: Plan, meshes: Meshes) -> None:
-    """`units` are gathered one at a time, inner ones first; `root` takes every parameter that is left."""
-    # Adapters are kept, and their gradients added up, in float32. They compute in the base's dtype.
-    precision = MixedPrecisionPolicy(param_dtype=plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+def shard(
+    root: nn.Module, units: Sequence[nn.Module], plan: Plan, meshes: Meshes, casting: Collection[nn.Module] = ()
+) -> None:
+    """`units` are gathered one at a time, inner ones first; `root` takes every parameter that is left.
+
+    The units in `casting` bring their inputs to the dtype that they compute in.
+    """
     pinned = meshes.fsdp.device_type != "cpu"
     offload = CPUOffloadPolicy(pin_memory=pinned) if plan.layout.cpu_offload else OffloadPolicy()
-
-    shared: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload}
+    ignored = _replicate_magnitudes(root, meshes)
     if plan.fast and not plan.layout.cpu_offload:  # on the plain path, a model may read a `weight` itself
-        shared["ignored_params"] = _place_unsharded_weights(root, meshes)
+        ignored |= _place_unsharded_weights(root, meshes)
+    banks = [module for module in root.modules() if isinstance(module, Experts)]
+    own_mesh = meshes.expert_fsdp is not None
+    by_expert = {each for bank in banks for each in bank.parameters() if own_mesh or not each.requires_grad}
 
-    def wrap(module: Any, mesh: DeviceMesh, reshard: bool, **options: Any) -> None:
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard, **shared, **options)
+    def wrap(module: Any, mesh: DeviceMesh, reshard: bool) -> None:
+        # Adapters are kept, and their gradients added up, in float32. They compute in the base's dtype.
+        precision = MixedPrecisionPolicy(plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=module in casting)
+        fully_shard(
+            module,
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            shard_placement_fn=lambda each: _even_axis(each, mesh.size(-1)) if each in by_expert else None,
+            mp_policy=precision,
+            offload_policy=offload,
+            ignored_params=ignored,
+        )
         # Each rank's loss is already divided by the step's global count, so gradients are added, not averaged.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
 
-    if (expert_mesh := meshes.expert_fsdp) is not None:
-        ranks = expert_mesh.size(-1)
-        for experts in [module for module in root.modules() if isinstance(module, Experts)]:
-            wrap(experts, expert_mesh, not plan.keep_gathered, shard_placement_fn=lambda each: _even_axis(each, ranks))
+    if meshes.expert_fsdp is not None:
+        for experts in banks:
+            wrap(experts, meshes.expert_fsdp, not plan.keep_gathered)
     for unit in units:
         wrap(unit, meshes.fsdp, not plan.keep_gathered)
     wrap(root, meshes.fsdp, False)
+
+
+def _replicate_magnitudes(root: nn.Module, meshes: Meshes) -> set[nn.Parameter]:
+    """DoRA's magnitudes stay whole and in float32 on each rank. FSDP would round away most of what they learn."""
+    placed = set()
+    for lora in root.modules():
+        if isinstance(lora, Lora) and lora.magnitude is not None:
+            whole = DTensor.from_local(lora.magnitude.detach(), meshes.dense, [Replicate()] * meshes.dense.ndim)
+            lora.magnitude = nn.Parameter(whole)
+            placed.add(lora.magnitude)
+    return placed
 
 
 def _place_unsharded_weights(root: nn.Module, meshes: Meshes) -> set[nn.Parameter]:
@@ -52,10 +79,12 @@ def _place_unsharded_weights(root: nn.Module, meshes: Meshes) -> set[nn.Paramete
         assert mesh is not None and sharding is not None
         if sharding.size(-1) > 1 or not isinstance(module, Projection | Experts | VocabularyTable):
             continue
-        for name, weight in list(module.named_parameters(recurse=False)):
-            inner = weight.placements if isinstance(weight, DTensor) else ()
-            whole = DTensor.from_local(local(weight), mesh, [*[Replicate()] * (mesh.ndim - len(inner)), *inner])
-            setattr(module, name, placed.setdefault(weight, nn.Parameter(whole, requires_grad=False)))
+        for holder in [module, *(each for each in module.modules() if isinstance(each, PackedMatrix))]:
+            for name, weight in list(holder.named_parameters(recurse=False)):
+                if not weight.requires_grad:
+                    inner = weight.placements if isinstance(weight, DTensor) else ()
+                    whole = DTensor.from_local(local(weight), mesh, [*[Replicate()] * (mesh.ndim - len(inner)), *inner])
+                    setattr(holder, name, placed.setdefault(weight, nn.Parameter(whole, requires_grad=False)))
     return set(placed.values())
 
 
@@ -71,6 +100,17 @@ def prime(units: Sequence[nn.Module]) -> None:
         if isinstance(unit, FSDPModule):
             unit.unshard()
             unit.reshard()
+
+
+def gathered_in_turn(module: nn.Module) -> Iterator[nn.Module]:
+    """Every module, each while its weights are gathered. Every rank must go through all of them."""
+    if isinstance(module, FSDPModule):
+        module.unshard()
+    yield module
+    for child in module.children():
+        yield from gathered_in_turn(child)
+    if isinstance(module, FSDPModule):
+        module.reshard()
 
 
 def begin_micro_batch(root: Any, *, last: bool, keep_gathered: bool) -> None:

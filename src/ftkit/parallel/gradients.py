@@ -23,13 +23,29 @@ def _shards(gradients: list[DTensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def sum_replicated_gradients(parameters: Iterable[Tensor], meshes: Meshes) -> None:
-    """A factor that TP replicates has met only this rank's tokens or heads. One collective completes them all."""
-    if meshes.tp is None:
-        return
-    on_tp = [each for each in _gradients(parameters) if TP in (each.device_mesh.mesh_dim_names or ())]
-    if shards := _shards([each for each in on_tp if each.placements[-1].is_replicate()]):
+    """What FSDP has not summed: over TP, what it does not cut, and over all ranks, what FSDP does not hold."""
+    gradients = _gradients(parameters)
+    if dist.get_world_size() > 1:
+        _sum([each for each in gradients if _is_whole(each)], None)
+    if meshes.tp is not None:
+        _sum([each for each in gradients if _is_partial_over_tp(each)], meshes.tp.get_group())
+
+
+def _is_whole(gradient: DTensor) -> bool:
+    return all(cut.is_replicate() for cut in gradient.placements)
+
+
+def _is_partial_over_tp(gradient: DTensor) -> bool:
+    """It has met only this rank's tokens or heads. A norm is on no TP axis; the experts' mesh spans the TP ranks."""
+    axes = gradient.device_mesh.mesh_dim_names or ()
+    return "shard" in axes and not _is_whole(gradient) and (TP not in axes or gradient.placements[-1].is_replicate())
+
+
+def _sum(gradients: list[DTensor], group: dist.ProcessGroup | None) -> None:
+    """In one collective."""
+    if shards := _shards(gradients):
         flat = torch.cat([shard.flatten() for shard in shards])
-        dist.all_reduce(flat, group=meshes.tp.get_group())
+        dist.all_reduce(flat, group=group)
         sums = flat.split([shard.numel() for shard in shards])
         torch._foreach_copy_(shards, [total.view_as(shard) for total, shard in zip(sums, shards, strict=True)])
 

@@ -2,7 +2,7 @@
 
 import copy
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -43,7 +43,7 @@ def place(model: Any, regions: dict[str, dict[str, Style]], family: Family, mesh
             styles |= _split_region(model.get_submodule(path), layers, family, group_of(meshes.tp))
         for projection in [module for module in model.modules() if isinstance(module, Projection)]:
             _place_projection(projection, styles.get(projection, "replicated"), meshes.tp)
-        _place_vocabulary([module for module in model.modules() if isinstance(module, VocabularyTable)], meshes.tp)
+        _place_vocabulary([model.get_input_embeddings(), model.get_output_embeddings()], meshes.tp)
     if meshes.ep is not None:
         for experts in [module for module in model.modules() if isinstance(module, Experts)]:
             _place_experts(experts, meshes.ep)
@@ -85,11 +85,16 @@ def _gather_tokens(tp: Group, _: nn.Module, args: tuple[Any, ...], kwargs: dict[
 def _place_projection(projection: Projection, style: str, mesh: DeviceMesh) -> None:
     base = BASE_PLACEMENTS[style]
     a, b = factor_placements(base, 2)
-    _distribute(projection, "weight", mesh, base)
-    _distribute(projection, "bias", mesh, b)
+
+    def place_rows(module: nn.Module, name: str, placement: Placement) -> None:
+        whole = projection.sections and getattr(getattr(module, name), "requires_grad", False)
+        _distribute(module, name, mesh, Replicate() if whole else placement)
+
+    place_rows(projection, "weight", base)
+    place_rows(projection, "bias", b)
     for lora in projection.loras:
         _distribute(lora, "A", mesh, a)
-        _distribute(lora, "B", mesh, Replicate() if projection.sections else b)
+        place_rows(lora, "B", b)
     projection.outputs_over = group_of(mesh if style == "colwise" else None)
     projection.inputs_over = group_of(mesh if style == "rowwise" else None)
 
@@ -104,6 +109,8 @@ def _place_vocabulary(tables: list[VocabularyTable], mesh: DeviceMesh) -> None:
         _distribute(table, "bias", mesh, BASE_PLACEMENTS["vocabulary"])
         if table.trained is not None:
             _distribute(table.trained, "rows", mesh, Replicate())
+        for name in "AB" if table.lora is not None else ():  # each rank takes its own slice as it computes
+            _distribute(cast(nn.Module, table.lora), name, mesh, Replicate())
 
 
 def _place_experts(experts: Experts, mesh: DeviceMesh) -> None:
@@ -117,10 +124,17 @@ def _place_experts(experts: Experts, mesh: DeviceMesh) -> None:
 
 
 def _distribute(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placement) -> None:
-    """A size that does not divide, which only a vocabulary can be, is padded."""
+    """A size that does not divide, which only a vocabulary can be, is padded if it is frozen.
+
+    What is trained has the same whole shape on every layout, so its last rank holds less.
+    """
     whole = getattr(module, name, None)
     if whole is None or isinstance(whole, DTensor):
         return
     shape = [-(-size // mesh.size()) if placement.is_shard(dim) else size for dim, size in enumerate(whole.shape)]
-    part = DTensor.from_local(torch.empty(shape, dtype=whole.dtype, device="meta"), mesh, [placement])
+    exact: dict[str, Any] = {}
+    if whole.requires_grad and placement.is_shard(0):
+        shape[0] = max(0, min(shape[0], len(whole) - shape[0] * mesh.get_local_rank()))
+        exact = {"shape": whole.shape, "stride": whole.stride()}
+    part = DTensor.from_local(torch.empty(shape, dtype=whole.dtype, device="meta"), mesh, [placement], **exact)
     setattr(module, name, nn.Parameter(part, requires_grad=whole.requires_grad))

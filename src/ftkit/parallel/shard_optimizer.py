@@ -1,6 +1,8 @@
 """One of torch's optimizers, stepping this rank's shards in place."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +18,18 @@ class ShardOptimizer:
     """
 
     @torch.no_grad()
-    def __init__(self, parameters: Sequence[Tensor], make: Callable[[list[Tensor]], torch.optim.Optimizer]) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        make: Callable[[list[Any]], torch.optim.Optimizer],
+        ratios: Mapping[Tensor, float] | None = None,
+    ) -> None:
+        """The parameters in `ratios` learn at that multiple of the rate."""
         self._shards = {parameter: local(parameter).detach() for parameter in parameters}
-        self._inner = make(list(self._shards.values()))
+        groups = defaultdict(list)
+        for parameter, shard in self._shards.items():
+            groups[(ratios or {}).get(parameter, 1.0)].append(shard)
+        self._inner = make([{"params": shards, "ratio": ratio} for ratio, shards in groups.items()])
         self.fused = bool(self._inner.defaults["fused"])
 
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
@@ -29,7 +40,8 @@ class ShardOptimizer:
     def step(self, rate: float) -> None:
         for parameter, shard in self._shards.items():
             shard.grad = None if parameter.grad is None else local(parameter.grad)
-        self._inner.param_groups[0]["lr"] = rate
+        for group in self._inner.param_groups:
+            group["lr"] = rate * group["ratio"]
         self._inner.step()
 
     def zero_grad(self) -> None:

@@ -6,19 +6,26 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ftkit.adapters.lora import fast_learners
 from ftkit.config.schema import Config, OptimizerConfig
 from ftkit.parallel.shard_optimizer import ShardOptimizer
 from ftkit.plan.plan import Plan
 
 
-def build_optimizer(parameters: Sequence[Tensor], config: OptimizerConfig, implementation: str) -> ShardOptimizer:
+def build_optimizer(
+    parameters: Sequence[Tensor], config: OptimizerConfig, implementation: str, model: nn.Module | None = None
+) -> ShardOptimizer:
+    """LoRA+ needs the `model`, to tell the factors apart."""
     options: dict[str, Any] = {"fused": True} if implementation == "fused" else {"foreach": implementation == "foreach"}
     options |= {"lr": config.lr, "weight_decay": config.weight_decay}
+    if model is None and config.lora_plus_ratio != 1:
+        raise ValueError("optimizer.lora_plus_ratio needs build_optimizer's model")
+    ratios: dict[Tensor, float] = dict.fromkeys([] if model is None else fast_learners(model), config.lora_plus_ratio)
     if config.name == "sgd":
-        return ShardOptimizer(parameters, partial(torch.optim.SGD, **options))
-    return ShardOptimizer(parameters, partial(torch.optim.AdamW, betas=config.betas, eps=config.eps, **options))
+        return ShardOptimizer(parameters, partial(torch.optim.SGD, **options), ratios)
+    return ShardOptimizer(parameters, partial(torch.optim.AdamW, betas=config.betas, eps=config.eps, **options), ratios)
 
 
 def scheduled_rate(config: Config, plan: Plan, done: int) -> float:

@@ -18,6 +18,13 @@ _FIXED = {
     "lora.rank": "the adapter's shape",
     "lora.alpha": "what the adapter computes",
     "lora.use_rslora": "what the adapter computes",
+    "lora.use_dora": "what the adapter computes",
+    "lora.rank_pattern": "the adapter's shape",
+    "lora.alpha_pattern": "what the adapter computes",
+    "lora.modules_to_save": "what is trained",
+    "lora.ensure_weight_tying": "what is trained",
+    "model.quantization": "the base weights",
+    "optimizer.lora_plus_ratio": "how the two factors share the learning",
     "optimizer.name": "the meaning of the optimizer's state",
     "seed": "the order of the data",
     "dataset.shuffle": "the order of the data",
@@ -32,6 +39,8 @@ def find_checkpoint(config: Config, output: Path, world: World) -> Checkpoint | 
     if not found.folder.is_dir():
         raise UserError(f"Rank {world.rank} does not see {found.folder}. All nodes must share the folder of resume.")
     for name, before, now in _changed_keys(config, found):
+        if name in ("model.vision_encoder", "model.projector") and "full" in (before, now):
+            raise refusal(found, f"{name} was {before} and is now {now}, which changes what is trained")
         if name in _FIXED:
             raise refusal(found, f"{name} was {before} and is now {now}, which changes {_FIXED[name]}")
     return found
@@ -81,7 +90,9 @@ def _shown(value: Any) -> str:
 
 
 def _changed_keys(config: Config, checkpoint: Checkpoint) -> list[tuple[str, str, str]]:
-    before, now = checkpoint.manifest.config, dotted_keys(config)
+    # A checkpoint from before a key existed was trained as its default says.
+    defaults = {name: value for name, value in dotted_keys(Config()).items() if name in _FIXED}
+    before, now = defaults | dict(checkpoint.manifest.config), dotted_keys(config)
     known = [name for name in KEYS_OF_THE_RUN if name in before and name != "lora.init_from"]
     return differences({name: before[name] for name in known}, {name: now[name] for name in known})
 
