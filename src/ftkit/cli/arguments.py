@@ -5,20 +5,31 @@ from typing import NoReturn
 
 from ftkit.config.compose import Composed, compose
 from ftkit.errors import UserError
+from ftkit.runtime import log
 
 
-class ConfigParser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+class ConfigParser(Parser):
     """Takes `KEY=VALUE` words, `--config` and `--config-dir`, in any order among a command's own flags."""
 
     def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
         super().__init__(prog, description=description, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a config key, or a preset as GROUP=NAME")
-        self.add_argument("--config", metavar="FILE", help="a YAML file of keys, such as a run's config.yaml")
+        self.add_argument("--config", metavar="FILE", help="a YAML file of keys: yours, a run's, or torchtune's")
         self.add_argument("--config-dir", metavar="DIR", help="a folder with presets of your own, as GROUP/NAME.yaml")
 
     def parse_config(self, argv: list[str]) -> tuple[argparse.Namespace, Composed]:
         arguments = self.parse_intermixed_args(argv)
-        return arguments, compose(arguments.overrides, arguments.config, arguments.config_dir)
+        return arguments, compose_arguments(arguments)
 
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
+
+def compose_arguments(arguments: argparse.Namespace) -> Composed:
+    world_size = getattr(arguments, "world_size", None)  # of a command that plans for other ranks than its own
+    composed = compose(arguments.overrides, arguments.config, arguments.config_dir, world_size)
+    for note in composed.notes:
+        log.info(note)
+    return composed

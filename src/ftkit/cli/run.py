@@ -1,15 +1,18 @@
 """`ftkit run`: compose the config, load the recipe, call it."""
 
+import argparse
 import importlib.util
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ftkit.cli.arguments import ConfigParser
+from ftkit.cli.arguments import ConfigParser, compose_arguments
 from ftkit.config.compose import Composed, to_yaml
 from ftkit.config.presets import BUNDLED
 from ftkit.config.reference import help_text
+from ftkit.config.sweep import compose_sweep, refuse_used_folders
 from ftkit.errors import UserError, nearest
 from ftkit.runtime import log
 
@@ -17,11 +20,38 @@ from ftkit.runtime import log
 def main(argv: list[str]) -> None:
     parser = ConfigParser("ftkit run", "Fine-tune a model with LoRA.", epilog=help_text())
     parser.add_argument("--cfg", choices=["job"], help="print the composed config, and stop")
-    arguments, composed = parser.parse_config(argv)
-    if arguments.cfg is None:
-        run_recipe(composed)
-    elif log.is_speaker():
-        print(to_yaml(composed.config), end="")
+    parser.add_argument("--multirun", action="store_true", help="one run for each combination of KEY=A,B,...")
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.multirun:
+        _sweep(arguments)
+    elif arguments.cfg is None:
+        run_recipe(compose_arguments(arguments))
+    else:
+        _print(to_yaml(compose_arguments(arguments).config))
+
+
+def _sweep(arguments: argparse.Namespace) -> None:
+    trials = compose_sweep(arguments.overrides, arguments.config, arguments.config_dir)
+    for note in dict.fromkeys(note for trial in trials for note in trial.composed.notes):
+        log.info(note)
+    if arguments.cfg:
+        _print("---\n".join(to_yaml(trial.composed.config) for trial in trials))
+        return
+    for trial in trials:
+        _recipe_file(trial.composed.config.recipe)
+    refuse_used_folders(trials)
+    from ftkit.runtime.leftovers import clear_leftovers
+
+    for number, trial in enumerate(trials, 1):
+        log.info(f"Run {number} of {len(trials)}: {trial.label}")
+        run_recipe(trial.composed)
+        clear_leftovers()
+    log.info(f"Compare the runs with: ftkit report {shlex.join(str(trial.folder) for trial in trials)}")
+
+
+def _print(text: str) -> None:
+    if log.is_speaker():
+        print(text, end="")
 
 
 def run_recipe(composed: Composed) -> None:
@@ -49,6 +79,8 @@ def _load_recipe(file: Path) -> Callable[[Any], None]:
     spec = importlib.util.spec_from_file_location(f"ftkit_recipe_{file.stem}", file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if (beside := str(file.resolve().parent)) not in sys.path and not file.is_relative_to(BUNDLED / "recipes"):
+        sys.path.append(beside)  # last, so that a file there cannot hide a library
     spec.loader.exec_module(module)
     if not callable(recipe := getattr(module, "main", None)):
         raise UserError(f"recipe={file} must define main(run), as {BUNDLED / 'recipes/lora_distributed.py'} does.")

@@ -1,45 +1,60 @@
-"""Layers of keys into one `Config`, remembering which layer set each key."""
+"""Presets, a file, the command line and what a run starts from, composed into one `Config`."""
 
+import contextlib
 import dataclasses
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from ftkit.config.adapter_defaults import adapter_defaults
 from ftkit.config.dataset import SOURCE_KEYS
-from ftkit.config.decode import decode, unknown_key, walk_keys
-from ftkit.config.manifest import checkpoints_in, named_checkpoints
+from ftkit.config.layers import FIELDS, Composed, Layer, escape, flatten, merge, without
+from ftkit.config.manifest import Damaged, checkpoints_in, named_checkpoints, read_manifest
 from ftkit.config.overrides import GROUPS, parse_overrides
-from ftkit.config.presets import read_config_file, read_preset
+from ftkit.config.presets import own_recipe_file, preset_files, preset_names, read_config_file, read_preset
 from ftkit.config.resume_defaults import resume_defaults
 from ftkit.config.schema import Config
 from ftkit.config.stand_in import stand_in_for
+from ftkit.config.torchtune.convert import convert, is_torchtune
 from ftkit.errors import UserError
 
-_FIELDS = {name: field for name, _, field in walk_keys(Config)}
-_MAPPINGS = [name for name, field in _FIELDS.items() if field.default_factory is dict]
 _DATA_SOURCE = tuple(f"dataset.{name}" for name in SOURCE_KEYS)
 _RECIPE_OF_SECTION = {"dpo": "lora_dpo_distributed", "mlm": "lora_mlm_distributed", "kd": "lora_kd_distributed"}
 
-Layer = tuple[str, dict[str, Any]]  # where it came from, and its dotted keys
+
+@dataclasses.dataclass(frozen=True)
+class Stated:
+    """The layers that the arguments name."""
+
+    brought: list[Layer]  # by the model and the recipe
+    own: list[Layer]  # the user's choices, which also win over a checkpoint or an adapter
+    names_data: bool
+    names_recipe: bool
+    notes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Composed:
-    config: Config
-    origins: Mapping[str, str]  # a key that is absent has its default
-
-
-def compose(overrides: Sequence[str] = (), config_file: str | None = None, config_dir: str | None = None) -> Composed:
+def compose(
+    overrides: Sequence[str] = (),
+    config_file: str | None = None,
+    config_dir: str | None = None,
+    world_size: int | None = None,
+) -> Composed:
     """Later wins: defaults, model preset, recipe, an adapter or checkpoint, other presets, file, command line."""
+    stated = stated_layers(overrides, config_file, config_dir)
+    if not stated.names_recipe and (recipe := _recipe_to_resume(stated)):
+        stated = stated_layers([f"recipe={recipe}", *overrides], config_file, config_dir)
+    composed = _inherit(stated, world_size)
+    _refuse_other_recipes_keys(composed)
+    return dataclasses.replace(composed, notes=stated.notes)
+
+
+def stated_layers(overrides: Sequence[str], config_file: str | None, config_dir: str | None) -> Stated:
     chosen, typed = parse_overrides(list(overrides))
-    from_file = read_config_file(config_file) if config_file else {}
+    from_file, notes = _read_file(config_file, [name for name, _ in typed]) if config_file else ({}, ())
     in_file = {group: from_file.pop(group) for group in GROUPS if isinstance(from_file.get(group), str)}
+    names_recipe = "recipe" in in_file | chosen
     chosen = {"recipe": Config.recipe} | in_file | chosen
 
     def presets(*groups: str) -> list[Layer]:
@@ -48,21 +63,56 @@ def compose(overrides: Sequence[str] = (), config_file: str | None = None, confi
     brought = presets("model", "recipe")
     own = [
         *presets("dataset", "parallel"),
-        (f"--config {config_file}", dict(_flatten(from_file))),
-        ("command line", dict(pair for name, value in typed for pair in _flatten({name: value}))),
+        (f"--config {config_file}", dict(flatten(from_file))),
+        ("command line", dict(pair for name, value in typed for pair in flatten({name: value}))),
     ]
-    typed_keys = {name for _, keys in own for name in keys}
     names_data = any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own)
     if names_data:
-        brought = [(origin, _without(keys, _DATA_SOURCE)) for origin, keys in brought]
-    composed = _inherit(brought, own, names_data, typed_keys)
-    _refuse_other_recipes_keys(composed)
-    return composed
+        brought = [(origin, without(keys, _DATA_SOURCE)) for origin, keys in brought]
+    return Stated(brought, own, names_data, names_recipe, notes)
 
 
-def _inherit(brought: list[Layer], own: list[Layer], names_data: bool, typed_keys: set[str]) -> Composed:
+def to_yaml(config: Config) -> str:
+    """The text that `--config` reads back to an equal `Config`."""
+    return OmegaConf.to_yaml(escape(dataclasses.asdict(config)))
+
+
+def _read_file(path: str, typed: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    content = read_config_file(path)
+    if not is_torchtune(content):
+        return content, ()
+    converted = convert(content, path)
+    for name in typed:
+        if name not in FIELDS and name in converted.counterparts:
+            raise UserError(
+                f"{name} is torchtune's key, and overrides are ftkit's. Use {converted.counterparts[name]}."
+            )
+    return converted.keys, converted.notes
+
+
+def _recipe_to_resume(stated: Stated) -> str | None:
+    """A bundled one only: a checkpoint must not be able to name the code that runs."""
+    resume = merge([*stated.brought, *stated.own]).config.resume
+    for folder in named_checkpoints(resume) if resume is not None and resume != "auto" else []:
+        with contextlib.suppress(Damaged):  # the start of the run reports it
+            recipe = read_manifest(folder).config.get("recipe")
+            return recipe if recipe in preset_names("recipe") else None
+    return None
+
+
+def _preset_layer(group: str, name: str, config_dir: str | None) -> Layer:
+    if group != "recipe":
+        return f"{group}={name}", dict(flatten(read_preset(group, name, config_dir)))
+    file = own_recipe_file(name, config_dir)
+    bare = name.endswith(".py") or (file and preset_files(group, config_dir)[name] == file)
+    keys = {"recipe": name} | ({} if bare else dict(flatten(read_preset(group, name, config_dir))))
+    return f"recipe={name}", keys | ({"recipe": escape(str(file))} if file else {})
+
+
+def _inherit(stated: Stated, world_size: int | None) -> Composed:
     """Between the two lists of layers comes what a checkpoint or an adapter to start from supplies."""
-    composed = _merge([*brought, *own])
+    brought, own = stated.brought, stated.own
+    composed = merge([*brought, *own], world_size)
     resume, output_dir = composed.config.resume, composed.config.output_dir
     replaced: tuple[str, ...] = ("model.path", "model.revision") if "model.path" in composed.origins else ()
     if resume == "auto" and output_dir is None:
@@ -72,23 +122,23 @@ def _inherit(brought: list[Layer], own: list[Layer], names_data: bool, typed_key
     if resume == "auto":
         checkpoints = list(checkpoints_in(Path(str(output_dir)).expanduser()).values())
     elif resume is not None and not (checkpoints := named_checkpoints(resume)):
-        own = [*own, (f"resume={resume}", {"lora.init_from": _escape(resume)})]
-        composed = _merge([*brought, *own])
+        own = [*own, (f"resume={resume}", {"lora.init_from": escape(resume)})]
+        composed = merge([*brought, *own], world_size)
 
     adapter = composed.config.lora.init_from
     if stand_in := stand_in_for(adapter, checkpoints):
-        own = [*own, (f"the checkpoint in {stand_in.folder}", {"lora.init_from": _escape(str(stand_in.folder))})]
+        own = [*own, (f"the checkpoint in {stand_in.folder}", {"lora.init_from": escape(str(stand_in.folder))})]
     if checkpoints and resume != "auto":
-        replaced += _DATA_SOURCE if names_data else ()
-        replaced += ("train.max_steps",) if "train.epochs" in typed_keys else ()
+        replaced += _DATA_SOURCE if stated.names_data else ()
+        replaced += ("train.max_steps",) if any("train.epochs" in keys for _, keys in own) else ()
         origin, inherited = f"the checkpoint in {resume}", resume_defaults(checkpoints)
     elif stand_in:
         origin, inherited = f"the checkpoint in {stand_in.folder}", stand_in.keys
     elif adapter:
-        origin, inherited = f"the adapter in {adapter}", dict(_flatten(adapter_defaults(adapter)))
+        origin, inherited = f"the adapter in {adapter}", dict(flatten(adapter_defaults(adapter)))
     else:
         return composed
-    return _merge([*brought, (origin, _without(_escape(inherited), replaced)), *own])
+    return merge([*brought, (origin, without(escape(inherited), replaced)), *own], world_size)
 
 
 def _refuse_other_recipes_keys(composed: Composed) -> None:
@@ -105,55 +155,3 @@ def _refuse_other_recipes_keys(composed: Composed) -> None:
                     f"{key}={value} (from {composed.origins.get(key, 'a preset')}) would have no effect under "
                     f"recipe={config.recipe}. Add recipe={recipe}, or leave the key out."
                 )
-
-
-def to_yaml(config: Config) -> str:
-    """The text that `--config` reads back to an equal `Config`."""
-    return OmegaConf.to_yaml(_escape(dataclasses.asdict(config)))
-
-
-def _preset_layer(group: str, name: str, config_dir: str | None) -> Layer:
-    own_recipe = group == "recipe" and name.endswith(".py")
-    keys = {} if own_recipe else dict(_flatten(read_preset(group, name, config_dir)))
-    return f"{group}={name}", ({"recipe": name} | keys if group == "recipe" else keys)
-
-
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for part, value in values.items():
-        name = f"{prefix}{part}"
-        if name in _FIELDS or any(name.startswith(f"{mapping}.") for mapping in _MAPPINGS):
-            yield name, value
-        elif isinstance(value, Mapping):
-            yield from _flatten(value, f"{name}.")
-        elif inside := [known for known in _FIELDS if known.startswith(f"{name}.")]:
-            raise UserError(f"{name} is a section, not a value. Set one of its keys, such as {inside[0]}.")
-        else:
-            raise unknown_key(name, list(_FIELDS))
-
-
-def _without(keys: dict[str, Any], dropped: tuple[str, ...]) -> dict[str, Any]:
-    return {name: value for name, value in keys.items() if ".".join(name.split(".")[:2]) not in dropped}
-
-
-def _merge(layers: list[Layer]) -> Composed:
-    tree = OmegaConf.create(dataclasses.asdict(Config()))
-    origins = {}
-    try:
-        for origin, keys in layers:
-            for name, value in keys.items():
-                OmegaConf.update(tree, name, value, merge=False)
-                origins[name] = origin
-        values = OmegaConf.to_container(tree, resolve=True)
-    except OmegaConfBaseException as error:
-        cause = str(error).splitlines()[0]
-        raise UserError(f"Cannot resolve {error.full_key}: {cause}. For a literal ${{, write \\${{.") from error
-    return Composed(decode(Config, values), origins)
-
-
-def _escape(value: Any) -> Any:
-    """Keep OmegaConf from reading `${` in finished text as an interpolation."""
-    if isinstance(value, dict):
-        return {name: _escape(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escape(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

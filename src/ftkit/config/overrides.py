@@ -54,5 +54,7 @@ def _parse_value(name: str, text: str) -> Any:
             f'as in {name}=\'["a b","<c>"]\' for a list.'
         ) from error
     if override.is_sweep_override():
-        raise UserError(f"{name}={text} gives several values. For a list, write {name}=[{text}].")
+        raise UserError(
+            f"{name}={text} gives several values. Add --multirun to try each, or write [{text}] for a list."
+        )
     return override.value()

@@ -17,7 +17,23 @@ BUNDLED = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.
 
 
 def preset_names(group: str, config_dir: str | None = None) -> list[str]:
-    return sorted({file.stem for folder in _search_path(config_dir) for file in (folder / group).glob("*.yaml")})
+    return list(preset_files(group, config_dir))
+
+
+def preset_files(group: str, config_dir: str | None = None) -> dict[str, Path]:
+    """By name. The user's own hide the bundled ones, and a recipe needs no keys beside its code."""
+    patterns = ("*.py", "*.yaml") if group == "recipe" else ("*.yaml",)
+    folders = [folder / group for folder in reversed(_search_path(config_dir))]
+    files = {file.stem: file for folder in folders for pattern in patterns for file in folder.glob(pattern)}
+    return {name: files[name] for name in sorted(files) if not name.startswith(("_", "."))}
+
+
+def own_recipe_file(name: str, config_dir: str | None) -> Path | None:
+    """`recipe/NAME.py` in the user's folder."""
+    if config_dir is None or name not in preset_files("recipe", config_dir):
+        return None
+    file = _search_path(config_dir)[0] / "recipe" / f"{name}.py"
+    return file if file.is_file() else None
 
 
 def read_preset(group: str, name: str, config_dir: str | None) -> dict[str, Any]:
@@ -49,9 +65,9 @@ def read_config_file(path: str) -> dict[str, Any]:
 def _search_path(config_dir: str | None) -> list[Path]:
     if config_dir is None:
         return [BUNDLED / "configs"]
-    if not Path(config_dir).is_dir():
+    if not (folder := Path(config_dir).expanduser()).is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
-    return [Path(config_dir).resolve(), BUNDLED / "configs"]
+    return [folder.resolve(), BUNDLED / "configs"]
 
 
 def _plain(content: DictConfig) -> Any:

@@ -1,0 +1,1 @@
+"""torchtune's saved adapters, converted to PEFT's format without torchtune."""

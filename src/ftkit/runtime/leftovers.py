@@ -1,0 +1,23 @@
+"""What one run of a sweep would leave to the next: memory, compiled graphs and the record of the peak."""
+
+import contextlib
+import ctypes
+import gc
+import platform
+from pathlib import Path
+
+import torch
+
+
+def clear_leftovers() -> None:
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    gc.collect()  # FSDP's hooks hold the model in cycles
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+        with contextlib.suppress(RuntimeError):  # a run on the CPU has not started the device
+            torch.accelerator.reset_peak_memory_stats()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Linux then counts this process's peak from now
