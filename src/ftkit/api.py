@@ -67,7 +67,7 @@ class LoraModel:
         show_plan(plan, run.world)
         network = load_network(run, model, plan).train()
         self._stepper = Stepper(network, NextTokenLoss(), plan, run.meshes(plan.layout))
-        optimizer = build_optimizer(self._stepper.parameters, config.optimizer, plan.optimizer)
+        optimizer = build_optimizer(self._stepper.parameters, config.optimizer, plan.optimizer, network)
         self._state = TrainState(network, dict(trainable_parameters(network)), optimizer)
         keep_freed_memory(run.world.device)
         self._compiles = CompileWatch(self._stepper, evaluates=True)

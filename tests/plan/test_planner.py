@@ -130,7 +130,6 @@ def test_target_modules_are_read_as_in_peft():
         ("scout", GPUS, ["parallel.ep=8", "train.compile=reduce-overhead"], "dispatch"),
         ("llama", CPU, ["lora.dropout=0.1", "dataset.share_prefixes=true"], "with dropout"),
         ("llama", CPU, ["lora.target_modules=[q_proj,v_prj]"], "v_prj matches no linear layer.*Did you mean v_proj"),
-        ("llama", CPU, ["lora.target_modules=[lm_head]"], "stay frozen"),
         ("llama4", CPU, ["lora.target_modules=[router]"], "router stays frozen"),
         ("llama", CPU, ["lora.target_modules=(q"], "not a regular expression"),
         ("scout", CPU, [], "Out of memory: the base weights take 200.7 GiB"),

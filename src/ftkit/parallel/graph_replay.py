@@ -15,11 +15,13 @@ def prepare_for_replay(
 ) -> None:
     """After sharding, on a plan that keeps the weights gathered."""
     units = [each for block in blocks for each in block.modules() if isinstance(each, FSDPModule)]
+    magnitudes = [each for name, each in decoder.named_parameters() if name.endswith(".magnitude")]
     memory = private_memory(device.type)
 
     def begin(*_: Any) -> None:
         # FSDP adds float32 gradients up where they first landed: in memory that the next graph writes over.
-        for parameter in decoder.parameters() if dtype == torch.float32 else ():
+        # So does autograd for DoRA's magnitudes, which are float32 in any run.
+        for parameter in decoder.parameters() if dtype == torch.float32 else magnitudes:
             if parameter.grad is not None:
                 parameter.grad = parameter.grad.clone()
         # Without the mark, each block of a pass with no backward would overwrite the output of the one before.

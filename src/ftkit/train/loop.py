@@ -38,7 +38,7 @@ def train(run: Run, plan: Plan, network: Network, objective: Objective, data: Da
     config = run.config
     check_data(run, data)  # a recipe may have changed it since its own check
     stepper = Stepper(network.train(), objective, plan, run.meshes(plan.layout))
-    optimizer = build_optimizer(stepper.parameters, config.optimizer, plan.optimizer)
+    optimizer = build_optimizer(stepper.parameters, config.optimizer, plan.optimizer, network)
     state = TrainState(network, dict(trainable_parameters(network)), optimizer, objective=objective)
     checkpoints = Checkpointer(run, plan, state, tokenizer)
     progress, order = state.progress, training_order(config, len(data.train))
