@@ -1,5 +1,6 @@
 """Runs any function on several real gloo ranks. A group of each size is started once and serves many tests."""
 
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ftkit.errors import UserError
+from ftkit.train import run
 
 TIMEOUT = 240
 
@@ -24,6 +26,8 @@ def _serve(rank, size, store, environment, pipe):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=TIMEOUT), size, rank)
+    # Each gloo group has a thread that wakes a hundred times a second, so runs on one layout share theirs.
+    run.build_meshes = functools.cache(run.build_meshes)
     while True:
         function, args = pipe.recv()
         try:
@@ -73,7 +77,7 @@ class Ranks:
             group.close()  # the other ranks may be waiting in a collective
             raise
         group.calls += 1
-        if group.calls < 30:  # each run leaves process groups and their sockets behind
+        if group.calls < 30:  # each run leaves some memory behind
             self.groups[size] = group
         else:
             group.close()
