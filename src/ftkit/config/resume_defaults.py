@@ -33,6 +33,7 @@ _OF_THE_MACHINE = (
 )
 # A checkpoint must not be able to name the code that runs.
 _CODE = ("recipe", "dataset.transform")
+_OWN_TRANSFORMS = ("ftkit.data.torchtune_rows:alpaca", "ftkit.data.torchtune_rows:cauldron")
 KEYS_OF_THE_RUN = tuple(name for name, _, _ in walk_keys(Config) if not name.startswith(_OF_THE_MACHINE))
 
 
@@ -47,11 +48,20 @@ def resume_defaults(checkpoints: list[Path]) -> dict[str, Any]:
         with contextlib.suppress(Damaged):  # the start of the run reports it
             saved = read_manifest(folder).config
             values = {name: saved[name] for name in KEYS_OF_THE_RUN if name in saved and name not in _CODE}
+            if transform := _own_transform(saved.get("dataset.transform")):
+                values["dataset.transform"] = transform
             if isinstance(mix := values.get("dataset.mix"), list):
-                values["dataset.mix"] = [own | {"transform": None} if isinstance(own, dict) else own for own in mix]
+                values["dataset.mix"] = [
+                    own | {"transform": _own_transform(own.get("transform"))} if isinstance(own, dict) else own
+                    for own in mix
+                ]
             else:
                 values.pop("dataset.mix", None)
             if (first := values.get("lora.init_from")) and not Path(str(first)).expanduser().is_dir():
                 values["lora.init_from"] = str(folder)  # only its tokenizer is still needed, and this is a copy
             return values
     return {}
+
+
+def _own_transform(name: Any) -> str | None:
+    return name if name in _OWN_TRANSFORMS else None
