@@ -50,9 +50,9 @@ def test_mxfp4_experts_are_widened_as_transformers_does(tmp_path):
 def elements_read(overrides):
     sizes = []
     with pytest.MonkeyPatch.context() as patch:
-        read = stored_weights._Stored.read
+        read = stored_weights.StoredTensor.read
         patch.setattr(
-            stored_weights._Stored, "read", lambda *args: (part := read(*args), sizes.append(part.numel()))[0]
+            stored_weights.StoredTensor, "read", lambda *args: (part := read(*args), sizes.append(part.numel()))[0]
         )
         with stepper_for(overrides):
             return sum(sizes)
