@@ -6,15 +6,16 @@ import pytest
 import torch
 
 from ftkit.train.watching.lines import SAMPLES_FILE, read_samples
-from tests.data.tiny import VOCABULARY, byte_tokenizer, chat
-from tests.distributed.test_compile import train as train_compiled
+from tests.data.tiny import VOCABULARY, assistant, byte_tokenizer, chat, user
 from tests.support import oracle
 from tests.support.cases import assert_same, make_row, run_ftkit, write_rows
+from tests.support.compiled import train_compiled
 from tests.support.resuming import auto, checkpoint, died_after
 from tests.support.zoo import tiny_model
 
 full = pytest.mark.full
 SAMPLES = ("samples.count=4", "samples.max_new_tokens=10")
+ASKED = "<|im_start|>user\nHi?<|im_end|>\n<|im_start|>assistant\n"
 
 
 @torch.no_grad()
@@ -76,16 +77,21 @@ def test_prompts_come_from_the_validation_set_and_stay_inside_the_models_positio
     assert 1 <= len(numbers(third["answer"])) <= 2
 
 
-def test_a_chat_is_answered_in_text_with_the_added_tokens(cases, tmp_path):
+def chat_sample(cases, tmp_path, row, size, *overrides):
     tiny_model("llama", vocab_size=VOCABULARY).save_pretrained(tmp_path / "model")
     byte_tokenizer().save_pretrained(tmp_path / "model")
-    data = write_rows(tmp_path / "chats.jsonl", [chat("Hi?", "<new>é")])
+    data = write_rows(tmp_path / "chats.jsonl", [row])
     words = [f"model.path={tmp_path / 'model'}", f"dataset.path={data}", f"output_dir={tmp_path / 'run'}", *SAMPLES]
-    learning = ("train.max_steps=30", "optimizer.lr=2e-2", "dataset.added_tokens=['<new>']", "train.self_check=off")
-    cases.ranks.run(2, run_ftkit, [*words, *learning, "device=cpu", "parallel.tp=2"])
+    cases.ranks.run(size, run_ftkit, [*words, "train.self_check=off", "device=cpu", *overrides])
     (line,) = read_samples(tmp_path / "run")
-    assert line["prompt"] == "<|im_start|>user\nHi?<|im_end|>\n<|im_start|>assistant\n"
-    assert line["answer"] == line["expected"] == "<new>é<|im_end|>"
+    return line
+
+
+@full
+def test_a_chat_is_answered_in_text_with_the_added_tokens(cases, tmp_path):
+    words = ("train.max_steps=30", "optimizer.lr=2e-2", "dataset.added_tokens=['<new>']", "parallel.tp=2")
+    line = chat_sample(cases, tmp_path, chat("Hi?", "<new>é"), 2, *words)
+    assert line["prompt"] == ASKED and line["answer"] == line["expected"] == "<new>é<|im_end|>"
 
 
 def test_a_resume_leaves_the_samples_of_an_unbroken_run(cases):
@@ -97,3 +103,20 @@ def test_a_resume_leaves_the_samples_of_an_unbroken_run(cases):
     for resume in (auto(died_after(cases, unbroken, 1)), auto(cut), [f"resume={checkpoint(unbroken, 1)}"]):
         assert (cases.train("llama", 1, *words, *resume).folder / SAMPLES_FILE).read_text() == expected
     assert not (cases.train("llama", 1).folder / SAMPLES_FILE).exists()
+
+
+def test_a_preference_pair_is_asked_its_prompt(cases, tmp_path):
+    pair = {"prompt": [user("Hi?")], "chosen": [assistant("yes")], "rejected": [assistant("no")]}
+    line = chat_sample(cases, tmp_path, pair, 1, "recipe=lora_dpo_distributed", "train.max_steps=1")
+    assert line["prompt"] == ASKED and line["expected"] == "yes<|im_end|>" and line["answer"]
+
+
+def test_a_masked_language_model_gives_none(cases):
+    result = cases.train("roberta", 1, "recipe=lora_mlm_distributed", *SAMPLES)
+    assert len(result.column("loss")) == 3 and not (result.folder / SAMPLES_FILE).exists()
+
+
+@full
+def test_dora_and_a_head_that_is_trained_whole_answer_as_in_peft(cases):
+    variant = ("lora.init_from=null", "lora.use_dora=true", "lora.modules_to_save=[lm_head]", "parallel.tp=2")
+    assert_answers(cases, "llama", cases.train("llama", 2, *SAMPLES, *variant))

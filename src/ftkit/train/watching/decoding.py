@@ -25,7 +25,7 @@ from ftkit.parallel import fsdp
 @torch.no_grad()
 def greedy_answers(
     network: Network,
-    prompts: Sequence[list[int]],
+    prompts: Sequence[Example],
     limits: Sequence[int],
     stops: Collection[int],
     between_tokens: Callable[[], None],
@@ -39,14 +39,14 @@ def greedy_answers(
             between_tokens()
             for index, token in zip(list(going), next_tokens(going), strict=True):
                 answers[index].append(token)
-                going[index] = prompts[index] + answers[index]
+                going[index] = _with_ids(going[index], np.append(going[index].input_ids, token))
                 if token in stops or len(answers[index]) >= limits[index]:
                     del going[index]
     return answers
 
 
 @contextlib.contextmanager
-def _next_tokens(network: Network) -> Iterator[Callable[[Mapping[int, list[int]]], list[int]]]:
+def _next_tokens(network: Network) -> Iterator[Callable[[Mapping[int, Example]], list[int]]]:
     fast, was_training = network.fast, network.training
     with contextlib.ExitStack() as undo:
         undo.callback(network.train, was_training)
@@ -64,7 +64,7 @@ def _next_tokens(network: Network) -> Iterator[Callable[[Mapping[int, list[int]]
     fsdp.reshard(network)
 
 
-def _plain_tokens(network: Network, sequences: Mapping[int, list[int]]) -> list[int]:
+def _plain_tokens(network: Network, sequences: Mapping[int, Example]) -> list[int]:
     """The whole sequence again for each token, since the state of such a model is its own affair."""
     batches = (_batch([sequence], multiple=1) for sequence in sequences.values())
     last = [network(batch, lambda outputs, own: outputs.hidden[-1 - own.padding].float()) for batch in batches]
@@ -83,16 +83,16 @@ class _CachedDecoder:
         self.views: list[Spans] = []
         self.calls = itertools.count()
 
-    def next_tokens(self, sequences: Mapping[int, list[int]]) -> list[int]:
+    def next_tokens(self, sequences: Mapping[int, Example]) -> list[int]:
         network, before = self.network, len(self.positions)
-        tips = [self.tips.get(index, (None, 0)) for index in sequences]
-        news = [sequence[seen:] for sequence, (_, seen) in zip(sequences.values(), tips, strict=True)]
+        news = [Example(each.input_ids[-1:], each.labels[-1:]) if before else each for each in sequences.values()]
         batch = _batch(news, network.sharers)
-        ends = list(itertools.accumulate(map(len, news)))
-        for index, new, end, (parent, seen) in zip(sequences, news, ends, tips, strict=True):
-            batch.position_ids[end - len(new) : end] += seen
-            self.tips[index] = len(self.segments), seen + len(new)
-            self.segments.append(Segment(before + end - len(new), before + end, parent))
+        ends = list(itertools.accumulate(len(each.input_ids) for each in news))
+        for index, (start, end) in zip(sequences, itertools.pairwise([0, *ends]), strict=True):
+            parent, seen = self.tips.get(index, (None, 0))
+            batch.position_ids[start:end] += seen
+            self.tips[index] = len(self.segments), seen + end - start
+            self.segments.append(Segment(before + start, before + end, parent))
         padding = range(before + ends[-1], before + len(batch.input_ids))
         self.segments += [Segment(place, place + 1, None) for place in padding]
         self.positions = torch.cat([self.positions, batch.position_ids])
@@ -122,9 +122,13 @@ class _CachedDecoder:
         return eager.attend(query, *self.kept[layer], view, scores)
 
 
-def _batch(sequences: Sequence[list[int]], multiple: int) -> Batch:
-    examples = {place: Example(np.array(ids), np.full(len(ids), IGNORED)) for place, ids in enumerate(sequences)}
-    return pack(examples, Packing(sum(map(len, sequences)), multiple=multiple))
+def _with_ids(example: Example, ids: np.ndarray) -> Example:
+    return dataclasses.replace(example, input_ids=ids, labels=np.full(len(ids), IGNORED))
+
+
+def _batch(sequences: Sequence[Example], multiple: int) -> Batch:
+    tokens = sum(len(each.input_ids) for each in sequences)
+    return pack(dict(enumerate(sequences)), Packing(tokens, multiple=multiple))
 
 
 def _agree(logits: Tensor, ids: Tensor) -> list[int]:

@@ -26,7 +26,7 @@ _SEARCHED = 1000  # examples, beyond the number wanted
 
 class Prompt(NamedTuple):
     origin: str
-    ids: list[int]
+    given: Example
     expected: list[int]
 
 
@@ -41,8 +41,8 @@ class Sampler:
         count = _WITH_A_TRACKER * tracked if wanted == "auto" else wanted
         self.prompts = _choose_prompts(examples, count) if network.model.can_generate() else []
         if wanted not in ("auto", 0) and not self.prompts:
-            why = "no example has a prompt of text alone" if network.model.can_generate() else "it cannot generate"
-            log.warn(f"samples.count={wanted} gives no samples of this model: {why}.")
+            why = "the first examples have no answer" if network.model.can_generate() else "the model cannot generate"
+            log.warn(f"samples.count={wanted} gives no samples: {why}.")
         self._taken_at = 0
 
     def go_back_to(self, step: int) -> None:
@@ -67,7 +67,7 @@ class Sampler:
         positions, most = read_limits(config, self.tokenizer).positions, config.samples.max_new_tokens
         stops, answers = _stop_tokens(config, self.network, self.tokenizer, self.prompts), []
         for group in self._groups():
-            limits = [most if positions is None else min(most, positions - len(ids)) for ids in group]
+            limits = [most if positions is None else min(most, positions - len(each.input_ids)) for each in group]
             answers += greedy_answers(self.network, group, limits, stops, self.run.world.watch.check)
         if output.writes:
             lines = [self._line(step, *pair) for pair in zip(self.prompts, answers, strict=True)]
@@ -75,18 +75,19 @@ class Sampler:
                 file.write(_text(lines))
             log.info(f"step {step}  sample  {lines[0]['answer'][:200]!r}")
 
-    def _groups(self) -> Iterator[list[list[int]]]:
+    def _groups(self) -> Iterator[list[Example]]:
         """No more tokens at a time than a micro-batch, which is known to fit."""
-        packing, group = self.plan.packing, [self.prompts[0].ids]
+        packing, group = self.plan.packing, [self.prompts[0].given]
         for prompt in self.prompts[1:]:
-            if not packing.together or sum(map(len, group)) + len(prompt.ids) > packing.micro_batch_tokens:
+            tokens = sum(len(each.input_ids) for each in (*group, prompt.given))
+            if not packing.together or tokens > packing.micro_batch_tokens:
                 yield group
                 group = []
-            group.append(prompt.ids)
+            group.append(prompt.given)
         yield group
 
     def _line(self, step: int, prompt: Prompt, answer: list[int]) -> Line:
-        texts = {"prompt": prompt.ids, "expected": prompt.expected, "answer": answer}
+        texts = {"prompt": prompt.given.input_ids.tolist(), "expected": prompt.expected, "answer": answer}
         return {"step": step, "origin": prompt.origin} | {name: self._decode(ids) for name, ids in texts.items()}
 
     def _decode(self, ids: list[int]) -> str:
@@ -102,16 +103,16 @@ def _text(lines: list[Line]) -> bytes:
 
 def _choose_prompts(examples: Examples, count: int) -> list[Prompt]:
     """The first ones that differ."""
-    found: dict[tuple[int, ...], Prompt] = {}
+    found: dict[bytes, Prompt] = {}
     for index in range(min(len(examples), count + _SEARCHED)):
         if len(found) == count:
             break
         if parts := _split(examples[index]):
-            found.setdefault(tuple(parts[0]), Prompt(examples.origin(index), *parts))
+            found.setdefault(parts[0].input_ids.tobytes(), Prompt(examples.origin(index), *parts))
     return list(found.values())
 
 
-def _split(example: Example) -> tuple[list[int], list[int]] | None:
+def _split(example: Example) -> tuple[Example, list[int]] | None:
     """What comes before the first answer, and that answer."""
     trained = np.flatnonzero(example.labels[1:] != IGNORED) + 1
     if not len(trained):
@@ -120,7 +121,8 @@ def _split(example: Example) -> tuple[list[int], list[int]] | None:
     stop = start + int((trained == np.arange(start, start + len(trained))).sum())
     if start == 1:
         start = min(_OPENING, stop // 2)
-    return example.input_ids[:start].tolist(), example.input_ids[start:stop].tolist()
+    given = Example(example.input_ids[:start].astype(np.int64), np.full(start, IGNORED))
+    return given, example.input_ids[start:stop].tolist()
 
 
 def _stop_tokens(config: Config, network: Network, tokenizer: Any, prompts: list[Prompt]) -> set[int]:
