@@ -73,7 +73,7 @@ def test_a_checkpoint_sends_no_run_to_its_own_project(train, first):
     resume = f"resume={checkpoint(first[0], 2)}"
     assert compose([resume]).config.wandb == compose([]).config.wandb
     result, said = train(resume)
-    assert not (result.folder / "wandb").exists() and "Set wandb.project" in said and "Changed: wandb" not in said
+    assert not (result.folder / "wandb").exists() and "wandb.project=tests" in said and "Changed: wandb" not in said
 
 
 @full

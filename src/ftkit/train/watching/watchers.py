@@ -41,7 +41,7 @@ class Watchers:
             except OSError as error:
                 log.warn(f"The W&B client cannot be started, and the run goes on without it: {error}")
         elif not run.config.wandb.project and (earlier := wandb_link.earlier_run(run)):
-            log.info(f"  The earlier steps are in the W&B project {earlier['project']}. Set wandb.project to log on.")
+            log.info(f"  The earlier steps are in W&B. To continue there, add wandb.project={earlier['project']}")
 
     def sample(self, step: int) -> None:
         self._sampler.take(step)
