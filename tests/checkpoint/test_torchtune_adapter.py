@@ -9,16 +9,19 @@ import torch
 from peft import PeftModel
 from torchtune.modules.peft import get_adapter_state_dict
 from torchtune.training import FullModelHFCheckpointer
+from transformers import MllamaConfig
 
 from ftkit.cli.from_torchtune import main as from_torchtune
 from ftkit.errors import UserError
+from tests.support.torchtune_configs import RECIPES, load_file_as_module
 from tests.support.zoo import LISTED, VOCABULARY, model_class, tiny_model
 
 TOKENS = torch.arange(3, 14)[None]
 SIZES = {"vocab_size": VOCABULARY, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "embed_dim": 32}
 SIZES |= {"intermediate_dim": 48, "max_seq_len": 256, "rope_base": 10_000, "norm_eps": 1e-6}
-FULL_ATTENTION = {"sliding_window": 256, "rms_norm_eps": 1e-6}
-GEMMA2 = {"head_dim": 16, "query_pre_attn_scalar": 12, "hidden_capping_value": 2.0, "final_capping_value": 3.0}
+# torchtune caps Gemma 2's last hidden state, and transformers its logits. Caps this high make the two one model.
+AS_IN_TORCHTUNE = {"sliding_window": 256, "rms_norm_eps": 1e-6, "final_logit_softcapping": 1e4}
+GEMMA2 = {"head_dim": 16, "query_pre_attn_scalar": 12, "hidden_capping_value": 1e4, "final_capping_value": 1e4}
 # Our family: torchtune's family, its checkpointer's name for it, and its builder's further arguments.
 FAMILIES = {
     "llama": ("llama3", "LLAMA3", {"apply_lora_to_output": True}),
@@ -32,7 +35,10 @@ FAMILIES = {
 def saved_by_torchtune(folder, family, modules, dora=False):
     """The transformers model, and torchtune's logits with the adapter that it saved in `folder`/run/epoch_0."""
     theirs, kind, arguments = FAMILIES[family]
-    (base := tiny_model(family, **FULL_ATTENTION).eval()).save_pretrained(folder / "base")
+    base = tiny_model(family, **AS_IN_TORCHTUNE).eval()
+    for block in base.model.layers if family == "gemma2" else ():  # torchtune loads each of the two as the other
+        block.pre_feedforward_layernorm.load_state_dict(block.post_feedforward_layernorm.state_dict())
+    base.save_pretrained(folder / "base")
     builder = getattr(importlib.import_module(f"torchtune.models.{theirs}"), f"lora_{theirs}")
     model = builder(modules, True, lora_rank=3, lora_alpha=5, use_dora=dora, **SIZES | arguments).eval()
     checkpointer = FullModelHFCheckpointer(folder / "base", ["model.safetensors"], kind, folder / "run")
@@ -96,9 +102,8 @@ def test_llama4s_experts(tmp_path):
 
 
 def test_llama_visions_layers_are_where_torchtune_puts_them(tmp_path):
-    from torchtune.models.llama3_2_vision._convert_weights import llama3_vision_tune_to_hf
-    from transformers import MllamaConfig
-
+    # The package around this file needs torchvision.
+    conversion = load_file_as_module(RECIPES.parent / "torchtune/models/llama3_2_vision/_convert_weights.py")
     text = LISTED["llama"][1] | {"num_hidden_layers": 5, "cross_attention_layers": [1, 3]}
     vision = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_global_layers": 1}
     config = MllamaConfig(text_config=text, vision_config=vision | {"image_size": 28, "vision_output_dim": 64})
@@ -107,7 +112,7 @@ def test_llama_visions_layers_are_where_torchtune_puts_them(tmp_path):
     shapes |= {"encoder.projection.layers.0.mlp.w1": (16, 32), "encoder.projection.output": (32, 64)}
     tensors = {key: value for name, shape in shapes.items() for key, value in linear(name, *shape).items()}
     changes = {f"{name}.weight": change_of(tensors, name) for name in shapes}
-    theirs = llama3_vision_tune_to_hf(changes, 4, 2, 32, cross_attention_layers=[1, 3])
+    theirs = conversion.llama3_vision_tune_to_hf(changes, 4, 2, 32, cross_attention_layers=[1, 3])
     expected = {
         f"model.{name.replace('language_model.model', 'language_model')}": each for name, each in theirs.items()
     }

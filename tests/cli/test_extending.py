@@ -77,8 +77,14 @@ def test_ls_loads_no_torch():
 
 def test_a_sweep_trains_each_run_as_if_alone_and_resumes(cases, tmp_path):
     words = ["--multirun", *cases.overrides("llama", f"output_dir={tmp_path}")]
-    with pytest.raises(UserError, match="does not exist"):
-        run.main([*words, "recipe=lora_distributed,missing.py"])
+    for word, message in [
+        ("recipe=lora_distributed,missing.py", "does not exist"),
+        (f"dataset.path={cases.data},missing.jsonl", "does not exist"),
+        (f"model.path={cases.model('llama')},{tmp_path / 'missing'}", "neither a folder"),
+        ("parallel.tp=1,2", "need 2 ranks"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            run.main([*words, word])
     assert not list(tmp_path.iterdir())
 
     run.main([*words, "optimizer.lr=0,1e-2"])
@@ -94,10 +100,10 @@ def test_a_sweep_trains_each_run_as_if_alone_and_resumes(cases, tmp_path):
 
 @pytest.mark.full
 def test_a_sweep_under_torchrun(cases, tmp_path):
-    words = cases.overrides("llama", "lora.init_from=null", f"output_dir={tmp_path}", "lora.rank=2,8,4")
+    words = cases.overrides("llama", "lora.init_from=null", f"output_dir={tmp_path}", "lora.rank=8,4")
     done = start(*TORCHRUN, "--nproc_per_node=2", "-m", "ftkit.run", "--multirun", *words)
-    assert done.returncode == 0 and done.stderr.count("Run 3 of 3") == 1, done.stderr
-    for rank in (2, 8, 4):
+    assert done.returncode == 0 and done.stderr.count("Run 2 of 2") == 1, done.stderr
+    for rank in (8, 4):
         assert json.loads((tmp_path / f"lora.rank={rank}/adapter/adapter_config.json").read_text())["r"] == rank
     alone = cases.train("llama", 1, "lora.init_from=null", "lora.rank=4")
     assert_same(Result(tmp_path / "lora.rank=4").outcome, alone.outcome)

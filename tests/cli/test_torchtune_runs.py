@@ -1,6 +1,5 @@
 """Training from torchtune's files."""
 
-import importlib.util
 import sys
 
 import pytest
@@ -15,7 +14,7 @@ from tests.cli.test_run import start
 from tests.data.tiny import VOCABULARY, byte_tokenizer
 from tests.support import zoo
 from tests.support.cases import Result, write_rows
-from tests.support.torchtune_configs import RECIPES, changed, write_config
+from tests.support.torchtune_configs import RECIPES, changed, load_file_as_module, write_config
 
 ROWS = [{"instruction": f"Add one to {n}.", "input": "", "output": str(n + 1)} for n in range(1, 9)]
 
@@ -64,18 +63,19 @@ def test_the_same_file_gives_the_adapter_that_torchtunes_own_recipe_gives(cases,
         "optimizer.eps": 1e-4,
         "output_dir": str(tmp_path / "theirs"),
         # Thirteen rows make three steps of four an epoch, and one is left out.
-        **{"batch_size": 2, "epochs": 2, "clip_grad_norm": 0.5, "device": "cpu", "dtype": "fp32", "seed": 1},
-    }
+        "batch_size": 2,
+    } | {"epochs": 2, "clip_grad_norm": 0.5, "device": "cpu", "dtype": "fp32", "seed": 1}
     # Both read the same tokens.
     tokens = {"_component_": "tests.support.torchtune_configs.token_rows", "file": str(cases.data)}
     tokenizer = {"_component_": "types.SimpleNamespace", "pad_id": 0}
     config = OmegaConf.create(changed(changes | {"dataset": tokens, "tokenizer": tokenizer}))
-    spec = importlib.util.spec_from_file_location("their_recipe", RECIPES / "lora_finetune_single_device.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    recipe = module.LoRAFinetuneRecipeSingleDevice(config)
+    recipe = load_file_as_module(RECIPES / "lora_finetune_single_device.py").LoRAFinetuneRecipeSingleDevice(config)
     recipe.setup(config)
     torch.save({name: each.detach() for name, each in recipe.adapter_params.items()}, tmp_path / "theirs" / "first.pt")
+    # On a CPU, saving merges the adapter into the weights that go on training.
+    save, recipe.save_checkpoint = recipe.save_checkpoint, lambda epoch: None
     recipe.train()
+    save(epoch=1)
     recipe.cleanup()
 
     from_torchtune([str(tmp_path / "theirs" / "first.pt"), str(tmp_path / "first")])

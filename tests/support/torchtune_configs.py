@@ -71,6 +71,12 @@ def write_config(folder, changes=()):
     return str(file)
 
 
+def load_file_as_module(file):
+    spec = importlib.util.spec_from_file_location(f"torchtunes_{file.stem}", file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 def token_rows(tokenizer, file):
     """A data set for torchtune's own recipe."""
     rows = map(json.loads, Path(file).read_text().splitlines())

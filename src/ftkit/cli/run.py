@@ -12,7 +12,7 @@ from ftkit.cli.arguments import ConfigParser, compose_arguments
 from ftkit.config.compose import Composed, to_yaml
 from ftkit.config.presets import BUNDLED
 from ftkit.config.reference import help_text
-from ftkit.config.sweep import compose_sweep, refuse_used_folders
+from ftkit.config.sweep import compose_sweep
 from ftkit.errors import UserError, nearest
 from ftkit.runtime import log
 
@@ -39,7 +39,9 @@ def _sweep(arguments: argparse.Namespace) -> None:
         return
     for trial in trials:
         _recipe_file(trial.composed.config.recipe)
-    refuse_used_folders(trials)
+    from ftkit.cli.sweep_checks import check_trials
+
+    check_trials(trials)
     from ftkit.runtime.leftovers import clear_leftovers
 
     for number, trial in enumerate(trials, 1):

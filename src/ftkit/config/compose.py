@@ -92,6 +92,8 @@ def _read_file(path: str, typed: list[str]) -> tuple[dict[str, Any], tuple[str, 
 
 def _recipe_to_resume(stated: Stated) -> str | None:
     """A bundled one only: a checkpoint must not be able to name the code that runs."""
+    if not any(keys.get("resume") for _, keys in stated.own):
+        return None
     resume = merge([*stated.brought, *stated.own]).config.resume
     for folder in named_checkpoints(resume) if resume is not None and resume != "auto" else []:
         with contextlib.suppress(Damaged):  # the start of the run reports it

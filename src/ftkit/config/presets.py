@@ -1,5 +1,7 @@
 """Finding and reading the YAML files that set keys: Hydra's groups and the user's own file."""
 
+import copy
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +40,17 @@ def own_recipe_file(name: str, config_dir: str | None) -> Path | None:
 
 def read_preset(group: str, name: str, config_dir: str | None) -> dict[str, Any]:
     """The keys that a preset sets, its Hydra defaults list included."""
+    if config_dir is None:
+        return copy.deepcopy(_bundled_preset(group, name))
+    return _compose_preset(group, name, config_dir)
+
+
+@functools.cache  # Hydra takes a tenth of a second, and a sweep asks for each of its runs
+def _bundled_preset(group: str, name: str) -> dict[str, Any]:
+    return _compose_preset(group, name, None)
+
+
+def _compose_preset(group: str, name: str, config_dir: str | None) -> dict[str, Any]:
     known = preset_names(group, config_dir)
     if name not in known:
         own = f" For a folder, a file or a hub id, use {group}.path={name}." if group in ("model", "dataset") else ""

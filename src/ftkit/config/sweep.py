@@ -59,14 +59,6 @@ def compose_sweep(words: Sequence[str], config_file: str | None, config_dir: str
     return trials
 
 
-def refuse_used_folders(trials: list[Trial]) -> None:
-    for trial in trials:
-        if trial.composed.config.resume is None and (trial.folder.expanduser() / "config.yaml").exists():
-            raise UserError(
-                f"{trial.folder} already holds a run. Choose another output_dir, or continue with resume=auto."
-            )
-
-
 def _choices(word: str) -> list[str]:
     name, equals, text = word.partition("=")
     values = _generated(name, text) if re.fullmatch(r"(range|choice)\(.*\)", text) else _split(text)

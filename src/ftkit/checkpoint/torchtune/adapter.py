@@ -74,6 +74,8 @@ def convert_adapter(source: Path, out: Path, base: ModelConfig | None, alpha: fl
         log.info(f"Several of torchtune's layers are one in transformers, so rank {rank} became {rank * widening}.")
     if config["bias"] != "none":
         log.warn("torchtune's DoRA scales biases, so the adapter holds them. PEFT loads it; ftkit cannot train it on.")
+    if kind == "gemma2":
+        log.warn("torchtune 0.6.1's Gemma 2 is not transformers' model, so the logits differ. See docs/torchtune.md.")
     if base is None:
         log.warn("No file names the base model, so the adapter does not either. model.path=… would record it.")
 
