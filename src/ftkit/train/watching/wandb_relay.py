@@ -109,12 +109,13 @@ class Relay:
     def _init(self, **options: Any) -> Any:
         job = self.job
         settings = self.wandb.Settings(console="off", save_code=False, x_stats_pid=os.getppid())
-        place = {"project": job.project, "entity": job.entity, "dir": os.environ.get("WANDB_DIR") or job.folder}
+        options |= {"project": job.project, "entity": job.entity, "dir": os.environ.get("WANDB_DIR") or job.folder}
         options |= {"resume": "allow", "reinit": "create_new", "allow_val_change": True, "settings": settings}
-        return self.wandb.init(id=job.id, name=job.name, config=job.config, **place, **options)
+        return self.wandb.init(id=job.id, name=job.name, config=job.config, **options)
 
     def _send(self, run: Any, metrics: list[Line], samples: list[Line]) -> None:
-        rows, columns = list(metrics), ["step", *SAMPLE_TEXTS]
+        rows = list(metrics)
+        columns: list[Any] = ["step", *SAMPLE_TEXTS]
         if samples:  # W&B shows the newest table, so each holds the earlier samples too
             self.table = [*self.table, *samples][-_TABLE_ROWS:]
             table = self.wandb.Table(columns=columns, data=[[line[name] for name in columns] for line in self.table])
