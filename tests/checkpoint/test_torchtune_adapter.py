@@ -20,7 +20,8 @@ TOKENS = torch.arange(3, 14)[None]
 SIZES = {"vocab_size": VOCABULARY, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "embed_dim": 32}
 SIZES |= {"intermediate_dim": 48, "max_seq_len": 256, "rope_base": 10_000, "norm_eps": 1e-6}
 # torchtune caps Gemma 2's last hidden state, and transformers its logits. Caps this high make the two one model.
-AS_IN_TORCHTUNE = {"sliding_window": 256, "rms_norm_eps": 1e-6, "final_logit_softcapping": 1e4}
+AS_IN_TORCHTUNE = {"sliding_window": 256, "rms_norm_eps": 1e-6}
+AS_IN_TORCHTUNE |= {"final_logit_softcapping": 1e4, "attn_logit_softcapping": 1e4}
 GEMMA2 = {"head_dim": 16, "query_pre_attn_scalar": 12, "hidden_capping_value": 1e4, "final_capping_value": 1e4}
 # Our family: torchtune's family, its checkpointer's name for it, and its builder's further arguments.
 FAMILIES = {

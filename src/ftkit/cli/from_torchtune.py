@@ -24,10 +24,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--world-size", type=int, metavar="N", help="write the batch size of N devices as a number")
     arguments = parser.parse_intermixed_args(argv)
     overrides = [word for word in arguments.words if _is_override(word)]
-    out, *more = [Path(word).expanduser() for word in arguments.words if word not in overrides] or [None]
-    source = Path(arguments.source).expanduser()
-    if more:
-        parser.error(f"{out} and {more[0]} cannot both be OUT")
+    paths = [Path(word).expanduser() for word in arguments.words if word not in overrides]
+    source, out = Path(arguments.source).expanduser(), paths[0] if paths else None
+    if len(paths) > 1:
+        parser.error(f"{paths[0]} and {paths[1]} cannot both be OUT")
     if arguments.world_size is not None and arguments.world_size < 1:
         parser.error("--world-size must be at least 1")
     if not source.exists():
