@@ -1,5 +1,6 @@
 """Spending a rank's memory: the size of a micro-batch, recomputation, and keeping the weights gathered."""
 
+import bisect
 import math
 from typing import NamedTuple
 
@@ -11,8 +12,17 @@ from ftkit.plan.workload import Workload
 from ftkit.runtime.device import GIB
 
 _USABLE = 0.85  # the rest goes to fragmentation and the runtime
+_MOST_TOKENS = 2**31
 _CPU_TOKENS = 512  # a CPU's matmuls are no faster on more
 _BUSY_TOKENS = 4096  # an accelerator's are, up to about here
+
+
+class WeightsTooLarge(UserError):
+    """`lacking` is the bytes by which a rank's shard of them exceeds its memory."""
+
+    def __init__(self, message: str, lacking: int = 0) -> None:
+        super().__init__(message)
+        self.lacking = lacking
 
 
 class Fit(NamedTuple):
@@ -27,14 +37,19 @@ def fit(
 ) -> Fit:
     """`size` is the memory of one rank."""
     if memory.shard > size:
-        raise UserError(
+        raise WeightsTooLarge(
             f"Out of memory: the base weights take {memory.shard / GIB:.1f} GiB on each rank, which has "
-            f"{size / GIB:.1f} GiB. Use more ranks, model.dtype=bfloat16, or on accelerators parallel.cpu_offload=true."
+            f"{size / GIB:.1f} GiB. Use more ranks, model.dtype=bfloat16, model.quantization=nf4, or on accelerators "
+            "parallel.cpu_offload=true. ftkit plan says what would fit.",
+            lacking=memory.shard - size,
         )
     train, layout = config.train, memory.layout
 
     def capacity(recomputation: Recomputation, keep_gathered: bool = False) -> int:
-        return int((_USABLE * size - memory.fixed(keep_gathered)) / memory.per_token(recomputation))
+        def needed(tokens: int) -> int:
+            return memory.peak(tokens, recomputation, keep_gathered)
+
+        return bisect.bisect_right(range(1, _MOST_TOKENS), _USABLE * size, key=needed)
 
     examples = math.ceil(min(train.global_batch_size, work.examples) / layout.data_parallel)
     distinct = 1 - work.shared * sharing
@@ -78,4 +93,5 @@ def fit(
         keep = capacity(recomputation, True) >= largest and (memory.on_accelerator or memory.gathered < size / 10)
         reason = f"there is {'' if keep else 'no '}room to spare for {memory.gathered / GIB:.1f} GiB of weights"
     choices.settle("parallel.keep_gathered", keep, reason)
-    return Fit(tokens, recomputation, keep, memory.fixed(keep) + int(largest * memory.per_token(recomputation)))
+    accumulating = examples > 1 and (not together or tokens < share)
+    return Fit(tokens, recomputation, keep, memory.peak(largest, recomputation, keep, accumulating))

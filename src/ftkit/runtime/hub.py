@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars, validate_repo_id
 
 from ftkit.config.schema import ModelConfig
@@ -29,6 +29,12 @@ def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
         return _fetch(model.path, model.revision, weights)
     except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
         raise UserError(_explain(model, error)) from error
+
+
+def cached_folder(model: ModelConfig) -> Path | None:
+    """For a hub id whose config has been fetched before. It asks no server."""
+    config = try_to_load_from_cache(model.path, "config.json", revision=model.revision)
+    return Path(config).parent if isinstance(config, str) else None
 
 
 @functools.cache

@@ -1,0 +1,39 @@
+"""A folder with a model's `config.json`, without a download where the model is a preset's."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ftkit.config.schema import ModelConfig
+from ftkit.errors import UserError
+from ftkit.runtime.hub import cached_folder
+
+
+@functools.cache
+def architectures() -> dict[str, dict[str, Any]]:
+    return dict(yaml.safe_load(Path(__file__).with_name("architectures.yaml").read_bytes()))
+
+
+@contextlib.contextmanager
+def at_hand(model: ModelConfig) -> Iterator[tuple[ModelConfig, str]]:
+    """The same keys, with a path that needs no network if there is one, and where its sizes come from."""
+    if model.path not in architectures() or model.revision is not None or Path(model.path).expanduser().is_dir():
+        yield model, "its config.json"
+        return
+    with tempfile.TemporaryDirectory() as written:
+        Path(written, "config.json").write_text(json.dumps(architectures()[model.path]))
+        cached = cached_folder(model)
+        folder, source = (
+            (str(cached), "its cached config.json") if cached else (written, "the sizes that ftkit carries")
+        )
+        try:
+            yield dataclasses.replace(model, path=folder), source
+        except UserError as error:
+            raise UserError(str(error).replace(folder, model.path)) from error
