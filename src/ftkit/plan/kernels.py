@@ -19,12 +19,16 @@ _FIXED_SIZES = 3
 
 
 def backend_obstacles(
-    model: ModelDescription, dtype: torch.dtype, device: torch.device, distrusted: Mapping[str, str]
+    model: ModelDescription,
+    dtype: torch.dtype,
+    device: torch.device,
+    distrusted: Mapping[str, str],
+    elsewhere: bool = False,
 ) -> dict[str, str | None]:
     """For each backend, fastest first, why it cannot run this model here."""
     names = dict.fromkeys((*fastest_first(device), *BACKENDS))
     job = (device, str(dtype).removeprefix("torch."), model.attention_features, model.sizes.head_size)
-    return {name: distrusted.get(name) or BACKENDS[name].obstacle(*job) for name in names}
+    return {name: distrusted.get(name) or BACKENDS[name].obstacle(*job, elsewhere) for name in names}
 
 
 def choose_attention(

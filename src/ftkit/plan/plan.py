@@ -68,6 +68,7 @@ class Plan:
     flops: Flops = dataclasses.field(default_factory=Flops)
     memory: int = 0  # estimated bytes on each rank
     choices: tuple[Choice, ...] = ()
+    resting_memory: int = 0  # the part of `memory` that is no activation
 
     def noting(self, choice: Choice) -> "Plan":
         return dataclasses.replace(self, choices=(*self.choices, choice))

@@ -15,7 +15,7 @@ from ftkit.plan import kernels
 from ftkit.plan.fitting import fit
 from ftkit.plan.flops import needed_flops
 from ftkit.plan.layout import choose_layout
-from ftkit.plan.memory import MemoryModel
+from ftkit.plan.memory import memory_model
 from ftkit.plan.plan import Choices, Plan
 from ftkit.plan.workload import Workload, training_order
 from ftkit.runtime.world import World
@@ -36,7 +36,7 @@ def make_plan(
     choices = Choices()
     targets = choose_targets(config.lora, config.model, model.candidates, work.added_tokens)
     dtype = _choose_dtype(config, model, world, choices)
-    obstacles = kernels.backend_obstacles(model, dtype, world.device, distrusted)
+    obstacles = kernels.backend_obstacles(model, dtype, world.device, distrusted, world.elsewhere)
     plain_because = _plain_because(config, model, obstacles, distrusted)
     fast = plain_because is None
     choices.settle("path", "fast" if fast else "plain", plain_because or "packed, with fused projections and loss")
@@ -50,7 +50,7 @@ def make_plan(
 
     together = _choose_packing(config, model, work, plain_because, choices)
     sharing = _choose_sharing(config, model, work, world, together, choices)
-    memory = MemoryModel(model.sizes, layout, dtype.itemsize, config.lora.rank, world.device.type != "cpu", fast)
+    memory = memory_model(config, model, targets, layout, dtype, fast, world)
     fitted = fit(config, memory, world.memory - work.held_bytes, work, together, sharing, choices)
     steps, warmup = _choose_length(config, work, choices)
 
@@ -89,6 +89,7 @@ def make_plan(
         flops=flops,
         memory=fitted.memory + work.held_bytes,
         choices=tuple(choices),
+        resting_memory=memory.fixed(fitted.keep_gathered),
     )
 
 

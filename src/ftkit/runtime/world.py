@@ -34,6 +34,7 @@ class World:
     patient_group: Any = field(default=None, repr=False, compare=False)
     saving_group: Any = field(default=None, repr=False, compare=False)
     watch: Watch = field(default_factory=Watch, repr=False, compare=False)
+    elsewhere: bool = False  # it is only planned for, so the packages on this machine say nothing about it
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value. It waits for slow ranks without the collectives' timeout."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ftkit.adapters.targets import Targets
@@ -23,42 +23,61 @@ class Teacher:
 
     def __init__(self, run: Run, student: ModelDescription, tokenizer: Any) -> None:
         self.run = run
-        if run.config.kd.teacher is None:
-            raise UserError("kd.teacher is not set. Name the folder or hub id of the model to learn from.")
-        if run.config.dataset.added_tokens:
-            raise UserError("dataset.added_tokens cannot be distilled: the teacher's vocabulary lacks them.")
+        self.model = describe_teacher(run.config, student, tokenizer)
         self.config = teacher_config(run.config)
-        with _blamed_on_the_teacher():
-            self.model = describe_model(self.config.model, dropout=False)
-            own_tokenizer = load_tokenizer(self.config)
-        if not self.model.sizes.experts:
-            self.config = dataclasses.replace(self.config, parallel=dataclasses.replace(self.config.parallel, ep=1))
-        if difference := _vocabulary_difference(student, tokenizer, self.model, own_tokenizer):
-            raise UserError(
-                f"kd.teacher={run.config.kd.teacher} has another vocabulary than the student: {difference}. "
-                "Choose a teacher with the same tokenizer."
-            )
 
     def plans(self, student: ModelDescription, work: Workload) -> tuple[Plan, Plan]:
-        """The student's and the teacher's. Both take the same micro-batches."""
-        with _blamed_on_the_teacher():
-            own = checked_plan(dataclasses.replace(self.run, config=self.config), self.model, work)
-        apart = next(reason for key, _, reason in own.choices if key == "dataset.packing")
-        work = dataclasses.replace(
-            work,
-            held_bytes=own.memory,
-            apart_because=None if own.packing.together else f"in the teacher, {apart}",
-            fixed_sizes=bool(own.packing.fixed_sizes),
-        )
-        plan = checked_plan(self.run, student, work)
-        compiles = bool(plan.compile) and own.fast and own.attention == plan.attention
-        own = dataclasses.replace(own, targets=Targets(()), packing=plan.packing, recomputation=False, compile=compiles)
-        how = f"{'fast' if own.fast else 'plain'} path, {own.attention} attention, {str(own.dtype)[6:]}"
-        return plan.noting(Choice("teacher", how, "frozen, and sharded like the student")), own
+        def checked(config: Config, model: ModelDescription, work: Workload) -> Plan:
+            return checked_plan(dataclasses.replace(self.run, config=config), model, work)
+
+        return plan_both(self.run.config, student, self.model, work, checked)
 
     def load(self, plan: Plan) -> Network:
         with _blamed_on_the_teacher():
             return load_frozen_network(self.run, "teacher", self.config.model, self.model, plan)
+
+
+def describe_teacher(config: Config, student: ModelDescription, tokenizer: Any) -> ModelDescription:
+    if config.kd.teacher is None:
+        raise UserError("kd.teacher is not set. Name the folder or hub id of the model to learn from.")
+    if config.dataset.added_tokens:
+        raise UserError("dataset.added_tokens cannot be distilled: the teacher's vocabulary lacks them.")
+    with _blamed_on_the_teacher():
+        teacher = describe_model(teacher_config(config).model, dropout=False)
+        own_tokenizer = load_tokenizer(teacher_config(config))
+    if difference := _vocabulary_difference(student, tokenizer, teacher, own_tokenizer):
+        raise UserError(
+            f"kd.teacher={config.kd.teacher} has another vocabulary than the student: {difference}. "
+            "Choose a teacher with the same tokenizer."
+        )
+    return teacher
+
+
+def plan_both(
+    config: Config,
+    student: ModelDescription,
+    teacher: ModelDescription,
+    work: Workload,
+    plan_one: Callable[[Config, ModelDescription, Workload], Plan],
+) -> tuple[Plan, Plan]:
+    """The student's and the teacher's. Both take the same micro-batches."""
+    keys = teacher_config(config)
+    if not teacher.sizes.experts:
+        keys = dataclasses.replace(keys, parallel=dataclasses.replace(keys.parallel, ep=1))
+    with _blamed_on_the_teacher():
+        own = plan_one(keys, teacher, work)
+    apart = next(reason for key, _, reason in own.choices if key == "dataset.packing")
+    work = dataclasses.replace(
+        work,
+        held_bytes=own.resting_memory,
+        apart_because=None if own.packing.together else f"in the teacher, {apart}",
+        fixed_sizes=bool(own.packing.fixed_sizes),
+    )
+    plan = plan_one(config, student, work)
+    compiles = bool(plan.compile) and own.fast and own.attention == plan.attention
+    own = dataclasses.replace(own, targets=Targets(()), packing=plan.packing, recomputation=False, compile=compiles)
+    how = f"{'fast' if own.fast else 'plain'} path, {own.attention} attention, {str(own.dtype)[6:]}"
+    return plan.noting(Choice("teacher", how, "frozen, and sharded like the student")), own
 
 
 def teacher_config(config: Config) -> Config:

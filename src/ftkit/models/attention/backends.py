@@ -21,7 +21,9 @@ class Backend:
     needs_fixed_sizes: bool = False
     needs_triton: bool = False
 
-    def obstacle(self, device: torch.device, dtype: str, features: frozenset[str], head_size: int) -> str | None:
+    def obstacle(
+        self, device: torch.device, dtype: str, features: frozenset[str], head_size: int, elsewhere: bool = False
+    ) -> str | None:
         if self.devices is not None and device.type not in self.devices:
             return f"it trains only on {' or '.join(self.devices)}"
         if dtype == "float32" and not self.float32:
@@ -30,7 +32,7 @@ class Backend:
             return f"it has no {' and no '.join(sorted(missing))}"
         if self.largest_head is not None and (head_size > self.largest_head or head_size % 8 or head_size < 16):
             return f"it has no kernel for heads of size {head_size}"
-        if self.needs_triton and importlib.util.find_spec("triton") is None:
+        if self.needs_triton and not elsewhere and importlib.util.find_spec("triton") is None:
             return "it needs Triton"
         return None
 
