@@ -65,11 +65,8 @@ def _read_validation(top: Section, training: list[dict[str, Any]]) -> None:
         return
     reading = [{name: value for name, value in keys.items() if name not in _WHERE} for keys in (first, *training)]
     same_place = len(training) == 1 and first["path"] == training[0]["path"]
-    if (
-        more
-        or any(each != reading[0] for each in reading)
-        or first.get("name") != ((same_place and training[0].get("name")) or None)
-    ):
+    subset = training[0].get("name") if same_place else None  # the only one that validation can have
+    if more or any(each != reading[0] for each in reading) or first.get("name") != subset:
         top.refuse("dataset_val", "ftkit validates on one data set, with the builder and arguments of `dataset`.")
         return
     if len(training) > 1:

@@ -119,6 +119,7 @@ def _cross_attention_targets(model: Section, attention: list[str], mlp: bool, he
         _has_adapters(model, f"{part}_trainable", default)
         for part, default in (("decoder", "frozen"), ("encoder", "lora"), ("fusion", "lora"))
     )
+    model.differs(COMPONENT, "the keys carry over, but ftkit cannot train Llama 3.2 Vision on images.")
     _set_towers(model, encoder or fusion, fusion and head)
     leaves = "|".join(attention + [*_MLP, "fc1", "fc2"] * mlp)
     # transformers numbers both kinds of text layer together. Every fifth, from 3, attends to the image.
