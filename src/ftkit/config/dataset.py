@@ -75,3 +75,4 @@ class DatasetConfig:
     val_fraction: float | None = key(None, "Share of the training rows to hold out", above=0, below=1)
     transform: str | None = key(None, "Your function from a row to a row or None, as `FILE.py:name` or `module:name`")
     builder_kwargs: dict[str, Any] = mapping_key("Arguments of the builder in `dataset.path=torchtune:BUILDER`")
+    processor_kwargs: dict[str, Any] = mapping_key("The image processor's switches, such as `do_image_splitting`")

@@ -60,7 +60,7 @@ FAMILIES: Mapping[str, Family] = {
 }
 
 # Multimodal models that hand text to their language model unchanged, so that its twin speaks for them.
-TEXT_WRAPPERS = ("llama4", "gemma3", "mistral3", "llava")
+TEXT_WRAPPERS = ("llama4", "gemma3", "mistral3", "llava", "idefics3")
 
 # Config keys that may differ from layer to layer on the fast path, which reads them from the layers themselves.
 PER_LAYER_SIZES = frozenset({"head_dim", "num_key_value_heads", "intermediate_size"})

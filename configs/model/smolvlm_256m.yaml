@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  path: HuggingFaceTB/SmolVLM-256M-Instruct
