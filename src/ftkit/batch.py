@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -69,6 +70,11 @@ def _drop_first(runs: tuple[range, ...], count: int) -> tuple[range, ...]:
     return tuple(kept)
 
 
+class Images(Protocol):
+    def inputs(self, tokens: range) -> tuple[Mapping[str, Tensor], np.ndarray]:
+        """The processor's tensors for the images that reach into `tokens`, and the token that each feature replaces."""
+
+
 @dataclass(frozen=True)
 class Batch:
     """It is built on the host. Only `Network` moves it, so nothing reads it back from the device."""
@@ -83,6 +89,7 @@ class Batch:
     padding: int = 0  # tokens at the end that belong to no example
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # what an objective's `prepare` leaves for its `loss`
     sides: int = 1  # sequences in each example
+    images: Images | None = None  # on every rank if any has one, since all must then run the vision encoder
 
     def with_extras(self, **extras: Tensor) -> "Batch":
         return dataclasses.replace(self, extras={**self.extras, **extras})

@@ -20,7 +20,7 @@ class Prefixes:
     """Sequences in dictionary order, where what two of them share is the least that any neighbours between share."""
 
     def __init__(self, sequences: Sequence[np.ndarray]) -> None:
-        self.order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+        self.order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u8").tobytes())
         self.lengths = [len(sequences[index]) for index in self.order]
         neighbours = itertools.pairwise(sequences[index] for index in self.order)
         self.shared = [0, *itertools.starmap(common_prefix, neighbours)][: len(sequences)]

@@ -1,7 +1,7 @@
 """Examples into a `Batch`, with the tokens that begin several of them held once."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ import torch
 from ftkit.batch import Batch, Forest, Segment
 from ftkit.data.dealing import Prefixes, common_prefix, deal
 from ftkit.data.example import IGNORED, Example
+from ftkit.data.images.image import PackedImages, pack_images
 
 
 @dataclass(frozen=True)
@@ -34,29 +35,36 @@ def micro_batches(examples: Mapping[int, Example], packing: Packing, rank: int =
     indices = list(examples)
     limit = packing.micro_batch_tokens if packing.together else 1
     sharing = packing.share_prefixes and packing.together
-    groups = deal([_as_one(examples[index], sharing) for index in indices], ranks, limit, sharing)[rank]
-    return [pack({indices[place]: examples[indices[place]] for place in sorted(group)}, packing) for group in groups]
+    dealt = deal([_as_one(examples[index], sharing) for index in indices], ranks, limit, sharing)
+    batches = []
+    for groups in zip(*dealt, strict=True):  # the micro-batches that the ranks run together
+        batch = pack({indices[place]: examples[indices[place]] for place in sorted(groups[rank])}, packing)
+        sides = (side for group in groups for place in group for side in examples[indices[place]].sides)
+        if batch.images is None and (seeing := next((side for side in sides if side.images), None)):
+            batch = replace(batch, images=PackedImages(seeing.images[0].processor))
+        batches.append(batch)
+    return batches
 
 
 def _as_one(example: Example, sharing: bool) -> np.ndarray:
     """For dealing: a sequence that is as long as the example will be, and has the prefixes that it has."""
     if example.rejected is None:
-        return example.input_ids
-    shared = common_prefix(example.input_ids, example.rejected.input_ids) if sharing else 0
+        return example.keys
+    shared = common_prefix(example.keys, example.rejected.keys) if sharing else 0
     fork = [2**31 + shared] if shared else []  # branches that start at different places have nothing in common
-    return np.concatenate([example.input_ids, np.array(fork, np.int64), example.rejected.input_ids[shared:]])
+    return np.concatenate([example.keys, np.array(fork, np.int64), example.rejected.keys[shared:]])
 
 
 def pack(examples: Mapping[int, Example], packing: Packing, at_least: int = 0) -> Batch:
     members = [side for example in examples.values() for side in example.sides]
-    sequences = [example.input_ids for example in members]
+    sequences = [example.keys for example in members]
     places: list[np.ndarray] = [np.empty(0, np.int64)] * len(members)  # of each example's tokens in the batch
     ids, positions, before = [], [], []  # `before` is the place of the token that a token follows, or -1
     length, previous = 0, np.empty(0, np.int64)
     for member, shared in _layout(sequences, packing.share_prefixes):
         fresh = len(sequences[member]) - shared
         places[member] = previous = np.concatenate([previous[:shared], np.arange(length, length + fresh)])
-        ids.append(sequences[member][shared:])
+        ids.append(members[member].input_ids[shared:])
         positions.append(np.arange(shared, shared + fresh))
         before.append(np.concatenate([[-1], previous[:-1]])[shared:])
         length += fresh
@@ -79,6 +87,9 @@ def pack(examples: Mapping[int, Example], packing: Packing, at_least: int = 0) -
         examples=tuple(examples),
         padding=len(padding),
         sides=packing.sides,
+        images=pack_images(
+            [(image, each.input_ids, at) for each, at in zip(members, places, strict=True) for image in each.images]
+        ),
     )
 
 

@@ -13,6 +13,7 @@ from ftkit.models.attention.backends import BACKENDS
 from ftkit.models.attention.interface import Context
 from ftkit.models.attention.spans import Reach, Situation
 from ftkit.models.encoders import encoder_positions, is_encoder
+from ftkit.models.vision import embed_with_images, prepare_encoders
 from ftkit.runtime.collectives import Group
 from ftkit.runtime.device import to_device
 
@@ -65,6 +66,7 @@ class Network(nn.Module):
         self.cp, self.tp = cp, tp
         self.bidirectional = is_encoder(type(model), model.config)
         self._no_cache = {} if self.bidirectional else {"use_cache": False}
+        prepare_encoders(model, towers, dtype, fast is not None)
 
     @property
     def sharers(self) -> int:
@@ -83,8 +85,8 @@ class Network(nn.Module):
     def _plain(self, batch: Batch) -> Outputs:
         """Each side of one example through the model's own forward pass. A rank with no example calls it as often."""
         runs = batch.forest.segments[: batch.sides] if batch.examples else batch.forest.segments[:1] * batch.sides
-        ids = self._send(batch.input_ids)
-        parts = [self.model(input_ids=ids[None, start:stop], **self._no_cache).logits[0] for start, stop, _ in runs]
+        name, given = self._input(batch, self._send(batch.input_ids), range(len(batch.input_ids)))
+        parts = [self.model(**{name: given[:, start:stop]}, **self._no_cache).logits[0] for start, stop, _ in runs]
         logits = parts[0] if len(parts) == 1 else torch.cat(parts)
 
         def labelled() -> Labelled:
@@ -111,10 +113,17 @@ class Network(nn.Module):
         if self.bidirectional:
             # Its own layers before the output head must run too. Given no labels, our head hands their result on.
             body, positions = self.model, self._send(encoder_positions(self.model, batch))
-        output = body(input_ids=ids[None], position_ids=positions[None], ftkit_context=context, **self._no_cache)
+        name, given = self._input(batch, ids, own)
+        output = body(**{name: given}, position_ids=positions[None], ftkit_context=context, **self._no_cache)
         hidden = self.tp.gather(output[0][0])
         job = (hidden, batch, own, fast)
         return Outputs(hidden, lambda: self._label_log_probs(*job), lambda: self._labelled(*job))
+
+    def _input(self, batch: Batch, ids: Tensor, own: range) -> tuple[str, Tensor]:
+        if batch.images is None:
+            return "input_ids", ids[None]
+        share = len(own) // self.tp.size
+        return "inputs_embeds", embed_with_images(self.model, ids, batch.images, own[self.tp.rank * share :][:share])
 
     def _labelled(self, hidden: Tensor, batch: Batch, own: range, fast: FastPath) -> Labelled:
         here = (batch.label_positions >= own.start) & (batch.label_positions < own.stop)

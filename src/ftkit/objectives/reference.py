@@ -90,5 +90,5 @@ class Reference:
 
 
 def _key(pair: Example) -> int:
-    parts = [part for side in pair.sides for part in ([len(side.input_ids)], side.input_ids, side.labels)]
+    parts = [part for side in pair.sides for part in ([len(side.input_ids)], side.keys, side.labels)]
     return xxhash.xxh3_64_intdigest(np.concatenate(parts, dtype="<i8").tobytes()) >> 1

@@ -41,7 +41,7 @@ def measure_workload(config: Config, data: Data, tokenizer: Any) -> Workload:
     order = training_order(config, len(data.train))
     tokens = distinct = 0
     for position in range(0, order.epoch_size, order.batch_size)[:_SAMPLED_STEPS]:
-        prefixes = Prefixes([side.input_ids for index in order.take(position) for side in data.train[index].sides])
+        prefixes = Prefixes([side.keys for index in order.take(position) for side in data.train[index].sides])
         tokens += sum(prefixes.lengths)
         distinct += sum(prefixes.lengths) - sum(prefixes.shared)
     sides = len(data.train[0].sides)

@@ -19,6 +19,7 @@ from ftkit.checkpoint.stored import load_memory, load_optimizer
 from ftkit.checkpoint.writer import Snapshot, Writer, take_snapshot
 from ftkit.config.manifest import Manifest
 from ftkit.config.resume_defaults import dotted_keys
+from ftkit.data.images.processor import Processor
 from ftkit.errors import UserError
 from ftkit.objectives.objective import Remembers
 from ftkit.plan.plan import Plan
@@ -51,6 +52,7 @@ class Checkpointer:
         self._saved_at = time.monotonic()
         with run.output.writing():
             files = companion_files(model, config, tokenizer) if run.output.writes else {}
+            files |= Processor(config, tokenizer).files() if run.output.writes else {}
         self._writer = Writer(run.output.folder, model, files, config.checkpoint.keep_last, run.world.saving_group)
         self._saving: threading.Thread | None = None
         self._fault: Exception | None = None
