@@ -68,6 +68,18 @@ def test_the_logits_are_torchtunes(tmp_path, family, dora):
     torch.testing.assert_close(adapted(TOKENS).logits, expected, atol=2e-4, rtol=0)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_ftkit_trains_on_from_a_converted_adapter(cases, tmp_path, family):
+    _, logits = saved_by_torchtune(tmp_path, family, ["q_proj", "v_proj"], dora=True)
+    base = f"model.path={tmp_path / 'base'}"
+    from_torchtune([str(tmp_path / "run" / "epoch_0"), str(tmp_path / "out"), base, "lora.alpha=5"])
+    rows = [{"input_ids": TOKENS[0].tolist()}]
+    result = cases.train(family, 1, base, f"lora.init_from={tmp_path / 'out'}", "train.max_steps=1", rows=rows)
+    expected = torch.nn.functional.cross_entropy(logits[0, :-1], TOKENS[0, 1:]).item()
+    assert result.column("loss") == pytest.approx([expected], rel=1e-4)
+
+
 def merged_change(base, tensors, folder):
     base.save_pretrained(folder / "base")
     torch.save(tensors, folder / "adapter_model.pt")
