@@ -143,3 +143,10 @@ def test_a_key_of_another_recipe_is_refused(word):
     with pytest.raises(UserError, match=f"{word}.*Add recipe=lora_{word.partition('.')[0]}_distributed"):
         compose([word])
     assert compose([word, "recipe=mine.py"]).origins[word.partition("=")[0]] == "command line"
+
+
+def test_a_mapping_takes_quoted_names():
+    switches = compose([r"""dataset.chat_template_kwargs={"a": 8, 'b\.[01]': 4}"""]).config.dataset.chat_template_kwargs
+    assert switches == {"a": 8, r"b\.[01]": 4}
+    with pytest.raises(UserError, match="Write a mapping"):
+        compose(["dataset.chat_template_kwargs={'a"])

@@ -1,8 +1,10 @@
 """`KEY=VALUE` words from the command line, in Hydra's grammar."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -49,6 +51,8 @@ def _parse_value(name: str, text: str) -> Any:
     except HydraException as error:
         if str in options and not is_list:
             return text
+        if any(getattr(option, "__origin__", None) is dict for option in options):
+            return _parse_mapping(name, text)
         raise UserError(
             f"Cannot read the value of {name}: {text}. Put text with special characters in quotes, "
             f'as in {name}=\'["a b","<c>"]\' for a list.'
@@ -58,3 +62,11 @@ def _parse_value(name: str, text: str) -> Any:
             f"{name}={text} gives several values. Add --multirun to try each, or write [{text}] for a list."
         )
     return override.value()
+
+
+def _parse_mapping(name: str, text: str) -> dict[str, Any]:
+    """Hydra's grammar has no quoted names, which regular expressions need."""
+    with contextlib.suppress(yaml.YAMLError):
+        if isinstance(mapping := yaml.safe_load(text), dict):
+            return mapping
+    raise UserError(f"Cannot read the value of {name}: {text}. Write a mapping, as in {name}=\"{{'a b': 1}}\".")
