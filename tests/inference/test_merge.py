@@ -119,6 +119,38 @@ def test_experts_that_are_stored_transposed(merged, tmp_path, monkeypatch, trace
     assert layout(out) == layout(base)
 
 
+def test_mxfp4_experts_are_widened_only_if_they_change(cases, merged, tmp_path):
+    tensors = tensors_in(base := shutil.copytree(cases.model("gpt_oss"), tmp_path / "base"))
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    save_file(tensors, tmp_path / "new", {"format": "pt"})
+    (tmp_path / "new").replace(base / "model.safetensors")
+    packed = {"quantization_config": {"quant_method": "mxfp4", "dequantize": True}}
+    (base / "config.json").write_text(json.dumps(config_of(base) | packed))
+    out = merged(cases.adapter("gpt_oss"), f"model.path={base}", "model.dtype=float32")
+    assert_merged(out, peft.PeftModel.from_pretrained(oracle.load_base(base).float(), cases.adapter("gpt_oss")))
+    assert "quantization_config" not in config_of(out) and layout(out) == layout(cases.model("gpt_oss"))
+
+    peft_adapter(oracle.load_base(cases.model("gpt_oss")), tmp_path / "adapter", target_modules=ATTENTION)
+    out = merged(tmp_path / "adapter", f"model.path={base}", name="packed")
+    assert layout(out) == layout(base) and config_of(out) == config_of(base)
+
+
+def test_an_older_adapter_with_a_pair_for_each_expert(cases, merged, tmp_path):
+    weights, tensors = tensors_in(cases.model("mixtral")), {}
+    for key in (each for each in weights if ".experts." in each):
+        a, b = 0.1 * torch.randn(2, weights[key].shape[1]), 0.1 * torch.randn(len(weights[key]), 2)
+        weights[key] = weights[key] + 3 * b @ a
+        tensors |= {f"base_model.model.{key[:-6]}lora_{name}.weight": each for name, each in (("A", a), ("B", b))}
+    peft.LoraConfig(r=2, lora_alpha=6, target_modules=["w1", "w2", "w3"]).save_pretrained(tmp_path / "adapter")
+    save_file(tensors, tmp_path / "adapter" / "adapter_model.safetensors")
+    torch.testing.assert_close(
+        tensors_in(merged(tmp_path / "adapter", f"model.path={cases.model('mixtral')}")), weights
+    )
+
+
 def test_an_adapter_of_a_multimodal_models_language_model(cases, merged, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(cases.model("llama4"), attn_implementation="eager")
     expected = peft_adapter(model, tmp_path / "adapter", target_modules=ATTENTION)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_ELEMENTS = 2**22  # at a time, or one row if that is more
+_ELEMENTS = 2**20  # at a time, or one row if that is more
 
 Rows = Callable[[slice], Tensor]
 

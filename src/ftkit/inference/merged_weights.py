@@ -17,6 +17,7 @@ from ftkit.runtime.hub import model_folder
 from ftkit.runtime.shards import Box
 
 _AVERAGED_ROWS = 4096
+_SAMPLED = 15  # every so many columns show how much rounding loses
 
 
 class MergedWeights:
@@ -25,7 +26,7 @@ class MergedWeights:
         self._quantised = frozenset(quantised_names(adaptation.base.candidates) if model.quantization else ())
         if self._quantised:
             require_bitsandbytes()
-        self._latest: dict[str, Tensor] = {}
+        self._latest: dict[tuple[str, int, int], Tensor] = {}
         self.stored = StoredWeights(model_folder(model, weights=True), adaptation.base)
         skeleton = build_skeleton(adaptation.adapted.model_class, adaptation.adapted.config, torch.float32)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in skeleton.state_dict().items()}
@@ -69,8 +70,9 @@ class MergedWeights:
             if change is not None and not result[run].isfinite().all():
                 raise UserError(f"With the adapter, {name} is not finite in {dtype}. Try model.dtype=float32.")
             if change is not None and change.left is not None and change.whole is None and dtype != torch.float32:
-                self._squared_update += float((exact - self._base(name, wanted)).square().sum())
-                self._squared_rounding += float((exact - result[run]).square().sum())
+                self._squared_update += _squared_distance(exact, self._base(name, wanted))
+                self._squared_rounding += _squared_distance(exact, result[run])
+            del exact  # or two experts would be held in float32
         return result
 
     @property
@@ -80,15 +82,19 @@ class MergedWeights:
 
     def _base(self, name: str, rows: slice) -> Tensor:
         source, length = self.source(name), self.stored.shapes[name][0]
-        if name in self._quantised and len(self.shapes[name]) == 3:
-            return round_trip(self.stored.read(source, (rows,)), torch.float32)
-        if name in self._quantised:  # a block of four-bit weights may run from one row into the next
-            if name not in self._latest:
-                self._latest = {name: round_trip(self.stored.read(source, (slice(None),)), torch.float32)}
-            return self._latest[name][rows]
+        if name in self._quantised:
+            # A block of four-bit weights may run from one row into the next, but not into the next expert.
+            unit = rows if len(self.shapes[name]) == 3 else slice(0, length)
+            if (key := (name, unit.start, unit.stop)) not in self._latest:
+                self._latest = {key: round_trip(self.stored.read(source, (unit,)), torch.float32)}
+            return self._latest[key][rows.start - unit.start : rows.stop - unit.start]
         if rows.stop <= length:
             return self.stored.read(source, (rows,))
         # As in training, a new token starts from an average row.
         average = self.stored.read(source, (slice(0, min(length, _AVERAGED_ROWS)),)).float().mean(0, keepdim=True)
         new = average.expand(rows.stop - max(rows.start, length), *average.shape[1:])
         return torch.cat([self._base(name, slice(rows.start, length)).float(), new]) if rows.start < length else new
+
+
+def _squared_distance(one: Tensor, other: Tensor) -> float:
+    return float((one[..., ::_SAMPLED] - other[..., ::_SAMPLED]).square().sum())
