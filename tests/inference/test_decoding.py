@@ -9,10 +9,9 @@ from ftkit.inference.decoding import Decoder, Request
 from ftkit.inference.loading import load_merged
 from tests.support import oracle
 from tests.support.cases import make_row
-from tests.support.shipping import greedy
-from tests.support.zoo import LISTED, UNLISTED
+from tests.support.shipping import everyday, greedy
 
-EVERYDAY = ("llama4", "gemma2", "mamba")
+FAMILIES = ("gemma2", "llama4", "mistral", "granitemoe", "gpt_oss", "gpt2", "mamba2", "jamba", "gemma4")
 HEADER = make_row(7, 0, "header")["input_ids"]  # longer than the tiny windows
 PROMPTS = [make_row(length, 0, seed, HEADER)["input_ids"] for seed, length in enumerate((9, 14, 9, 11, 8, 26))]
 STOPS = range(0, 97, 5)
@@ -25,14 +24,7 @@ def decoder_of(cases, family):
     return loaded, Decoder(loaded, adaptation.adapted, 2**30)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        pytest.param(name, marks=() if name in EVERYDAY else pytest.mark.full)
-        for name in LISTED | UNLISTED
-        if name != "gemma_bidirectional"
-    ],
-)
+@pytest.mark.parametrize("family", everyday(FAMILIES, 0))
 def test_batches_answer_as_single_prompts_do(cases, family):
     expected = oracle.load_adapted(cases.model(family), cases.adapter(family))
     requests = [Request(prompt, 4, lambda answer: answer[-1] in STOPS) for prompt in PROMPTS]

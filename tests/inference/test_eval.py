@@ -23,7 +23,7 @@ from ftkit.inference.turns import Stop, end_of_turn
 from tests.data.tiny import VOCABULARY, byte_tokenizer, trl_template
 from tests.support import oracle
 from tests.support.cases import make_row, write_rows
-from tests.support.shipping import ATTENTION, greedy, peft_adapter
+from tests.support.shipping import ATTENTION, everyday, greedy, peft_adapter
 from tests.support.zoo import tiny_model
 
 QUICK = ("device=cpu", "train.self_check=off")
@@ -96,7 +96,7 @@ def on_ranks(adapter, words):
     return evaluate_adapter(read_settings(adapter, words), Wishes(generate=True))
 
 
-@pytest.mark.parametrize("layout", ["parallel.tp=2", pytest.param("parallel.cp=2", marks=pytest.mark.full), "seed=1"])
+@pytest.mark.parametrize("layout", everyday(["parallel.dp_shard=2", "parallel.tp=2", "parallel.cp=2"], 0))
 def test_any_layout_gives_the_same_figures(cases, ranks, tmp_path, layout):
     model = oracle.load_adapted(cases.model("mixtral"), cases.adapter("mixtral"))
     data = write_rows(tmp_path / "rows.jsonl", rows := half_right_rows(model))
@@ -198,6 +198,7 @@ def test_the_commands_as_users_start_them(chat, tmp_path):
     assert found["exact_match"] == 0.6
 
 
+@pytest.mark.full
 def test_a_masked_language_model(cases, figures, tmp_path):
     model = peft_adapter(oracle.load_base(cases.model("bert")), tmp_path / "adapter", target_modules=["query", "value"])
     row = make_row(9, 4, "masked")

@@ -15,10 +15,10 @@ from ftkit.inference import change, merging
 from ftkit.inference.stored_layout import StoredLayout
 from tests.data.tiny import VOCABULARY, byte_tokenizer
 from tests.support import oracle
-from tests.support.shipping import ATTENTION, assert_merged, logits, peft_adapter
-from tests.support.zoo import ENCODERS, LISTED, UNLISTED, tiny_model
+from tests.support.shipping import ATTENTION, assert_merged, everyday, logits, peft_adapter
+from tests.support.zoo import LISTED, tiny_model
 
-EVERYDAY = ("llama4", "mixtral", "granitemoe", "gpt_oss", "gpt2")
+FAMILIES = (*LISTED, "gpt2", "gpt_neox", "mamba", "qwen2_moe", "ernie4_5_moe", "bert", "modernbert")
 EMBEDDINGS = ["embed_tokens", "lm_head"]
 
 
@@ -45,10 +45,7 @@ def merged(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=() if name in EVERYDAY else pytest.mark.full) for name in LISTED | UNLISTED | ENCODERS],
-)
+@pytest.mark.parametrize("family", everyday(FAMILIES, FAMILIES.index("llama4"), FAMILIES.index("mixtral")))
 def test_every_family_keeps_the_layout_of_its_files(cases, merged, family):
     out = merged(cases.adapter(family))
     assert_merged(out, oracle.load_adapted(cases.model(family), cases.adapter(family)))
@@ -57,22 +54,31 @@ def test_every_family_keeps_the_layout_of_its_files(cases, merged, family):
 
 @pytest.mark.parametrize(
     ("family", "options", "tied"),
-    [
-        ("llama", {"use_dora": True, "target_modules": ATTENTION + EMBEDDINGS}, False),
-        ("gpt2", {"use_dora": True, "target_modules": ["c_attn"], "fan_in_fan_out": True}, True),
-        ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\..*o_proj": 20}}, False),
-        ("llama_tied", {"bias": "all", "modules_to_save": ["norm"]}, True),
-        ("llama_tied", {"lora_bias": True}, True),
-        ("llama_tied", {"modules_to_save": ["lm_head"]}, False),
-        ("llama_tied", {"modules_to_save": EMBEDDINGS}, False),
-        ("llama_tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
-        ("llama_tied", {"target_modules": ["embed_tokens"]}, False),
-        ("llama_tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
-        ("llama_tied", {"trainable_token_indices": [5, 95]}, True),
-        ("gemma3_vision", {"target_modules": ["embed_tokens", "q_proj"]}, False),
-        ("mixtral", {"target_parameters": ["experts.down_proj"], "rank_pattern": {"down_proj": 2}}, False),
-        ("qwen3_moe", {"target_modules": "all-linear"}, False),
-    ],
+    everyday(
+        [
+            ("llama", {"use_dora": True, "target_modules": ATTENTION + EMBEDDINGS}, False),
+            ("gpt2", {"use_dora": True, "target_modules": ["c_attn"], "fan_in_fan_out": True}, True),
+            (
+                "llama",
+                {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"1\..*o_proj": 20}},
+                False,
+            ),
+            ("llama_tied", {"bias": "all", "modules_to_save": ["norm"]}, True),
+            ("llama_tied", {"lora_bias": True}, True),
+            ("llama_tied", {"modules_to_save": ["lm_head"]}, False),
+            ("llama_tied", {"modules_to_save": EMBEDDINGS}, False),
+            ("llama_tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
+            ("llama_tied", {"target_modules": ["embed_tokens"]}, False),
+            ("llama_tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}, True),
+            ("llama_tied", {"trainable_token_indices": [5, 95]}, True),
+            ("gemma3_vision", {"target_modules": ["embed_tokens", "q_proj"]}, False),
+            ("mixtral", {"target_parameters": ["experts.down_proj"], "rank_pattern": {"down_proj": 2}}, False),
+            ("qwen3_moe", {"target_modules": "all-linear"}, False),
+        ],
+        0,
+        2,
+        5,
+    ),
     ids=str,
 )
 def test_pefts_options(cases, merged, tmp_path, family, options, tied):
@@ -84,12 +90,15 @@ def test_pefts_options(cases, merged, tmp_path, family, options, tied):
 
 @pytest.mark.parametrize(
     ("family", "size", "options"),
-    [
-        ("llama_tied", 100, {"trainable_token_indices": [97, 98, 99]}),
-        ("llama", 100, {"target_modules": ATTENTION + EMBEDDINGS}),
-        ("llama_tied", 100, {"modules_to_save": EMBEDDINGS}),
-        ("llama_tied", 90, {}),
-    ],
+    everyday(
+        [
+            ("llama_tied", 100, {"trainable_token_indices": [97, 98, 99]}),
+            ("llama", 100, {"target_modules": ATTENTION + EMBEDDINGS}),
+            ("llama_tied", 100, {"modules_to_save": EMBEDDINGS}),
+            ("llama_tied", 90, {}),
+        ],
+        0,
+    ),
 )
 def test_resized_embeddings(cases, merged, tmp_path, family, size, options):
     model = oracle.load_base(cases.model(family))
@@ -100,6 +109,7 @@ def test_resized_embeddings(cases, merged, tmp_path, family, size, options):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.full
 def test_experts_that_are_stored_transposed(merged, tmp_path, monkeypatch, traced):
     if traced:  # the way that any other rearrangement takes
         monkeypatch.setattr(StoredLayout, "_transposed", StoredLayout._by_tracing)
@@ -119,6 +129,7 @@ def test_experts_that_are_stored_transposed(merged, tmp_path, monkeypatch, trace
     assert layout(out) == layout(base)
 
 
+@pytest.mark.full
 def test_mxfp4_experts_are_widened_only_if_they_change(cases, merged, tmp_path):
     tensors = tensors_in(base := shutil.copytree(cases.model("gpt_oss"), tmp_path / "base"))
     for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
@@ -138,6 +149,7 @@ def test_mxfp4_experts_are_widened_only_if_they_change(cases, merged, tmp_path):
     assert layout(out) == layout(base) and config_of(out) == config_of(base)
 
 
+@pytest.mark.full
 def test_an_older_adapter_with_a_pair_for_each_expert(cases, merged, tmp_path):
     weights, tensors = tensors_in(cases.model("mixtral")), {}
     for key in (each for each in weights if ".experts." in each):
@@ -151,6 +163,7 @@ def test_an_older_adapter_with_a_pair_for_each_expert(cases, merged, tmp_path):
     )
 
 
+@pytest.mark.full
 def test_an_adapter_of_a_multimodal_models_language_model(cases, merged, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(cases.model("llama4"), attn_implementation="eager")
     expected = peft_adapter(model, tmp_path / "adapter", target_modules=ATTENTION)

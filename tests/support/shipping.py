@@ -3,11 +3,18 @@
 import warnings
 
 import peft
+import pytest
 import torch
 
 from tests.support import oracle
 
 ATTENTION = ["q_proj", "v_proj", "o_proj"]
+
+
+def everyday(cases, *places):
+    """As parameters, of which only those at `places` run outside the full tests."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=() if place in places else pytest.mark.full) for place, row in enumerate(rows)]
 
 
 def peft_adapter(model, folder, **options):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ftkit.data.images.image import Image, model_inputs
 from ftkit.models.description import ModelDescription
 
 # How much longer than a batch's shortest prompt another may be, in tokens, unless its answer is longer still.
@@ -28,6 +29,7 @@ class Request:
     prompt: list[int]
     limit: int  # of new tokens, at least 1
     done: Callable[[list[int]], bool]  # asked with the answer so far, after each token
+    images: Sequence[Image] = ()  # those in the prompt; such a request goes alone
 
 
 def greedy(logits: Tensor) -> Tensor:
@@ -65,7 +67,9 @@ class Decoder:
             total = len(request.prompt) + request.limit
             spread = 0 if self._rope_changes(max(widest, total)) else max(_SPREAD, request.limit // 4)
             fits = len(batch) < size and (len(batch) + 1) * max(widest, total) <= self._tokens
-            if batch and (not fits or longest - len(request.prompt) > spread):
+            if batch and (
+                request.images or requests[batch[0]].images or not fits or longest - len(request.prompt) > spread
+            ):
                 yield batch
                 batch = []
             longest, widest = (longest, max(widest, total)) if batch else (len(request.prompt), total)
@@ -84,7 +88,8 @@ class Decoder:
         alive, position = list(range(len(requests))), min(map(len, tokens))
         fed, cache = self._shared_start(tokens, position - 1)
         while alive:
-            logits, cache = self._forward([tokens[row][fed:position] for row in alive], cache)
+            images = () if fed else requests[0].images
+            logits, cache = self._forward([tokens[row][fed:position] for row in alive], cache, images)
             staying = []
             for place, (row, token) in enumerate(zip(alive, choose(logits).tolist(), strict=True)):
                 if len(tokens[row]) == position:
@@ -113,9 +118,15 @@ class Decoder:
         cache.reorder_cache(torch.zeros(len(prompts), dtype=torch.long))
         return len(prefix), cache
 
-    def _forward(self, rows: list[list[int]], cache: Cache | None) -> tuple[Tensor, Cache | None]:
+    def _forward(
+        self, rows: list[list[int]], cache: Cache | None, images: Sequence[Image] = ()
+    ) -> tuple[Tensor, Cache | None]:
         """A model that takes or gives back no cache is run from the start for each token."""
         ids = torch.tensor(rows, device=self._model.device)
-        output = self._model(input_ids=ids, **self._options, **({} if cache is None else {self._cache_name: cache}))
+        given: dict[str, Any] = {} if cache is None else {self._cache_name: cache}
+        for name, value in model_inputs(images).items():
+            is_pixels = isinstance(value, Tensor) and value.is_floating_point()
+            given[name] = torch.as_tensor(value, dtype=self._model.dtype if is_pixels else None, device=ids.device)
+        output = self._model(input_ids=ids, **self._options, **given)
         kept = next((each for each in output.values() if isinstance(each, Cache)), None)
         return output.logits[:, -1], kept if self._cache_name else None

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ftkit.data.example import IGNORED, Example
+from ftkit.data.images.image import Image
 from ftkit.inference.decoding import Request
 from ftkit.inference.turns import Stop
 
@@ -22,6 +23,7 @@ class Question:
     prompt: list[int]
     reference: list[int]
     stop: Stop | None
+    images: Sequence[Image] = ()  # those in the prompt
 
     def shown(self, answer: Sequence[int]) -> Any:
         return list(answer) if self.stop is None else self.stop.before(answer).strip()
@@ -43,7 +45,7 @@ class Question:
                 return not whole and answer[-1] != expected[len(answer) - 1]
             return stop.reached(answer) or (not whole and not _may_become(self.shown(answer), expected, stop.text))
 
-        return Request(self.prompt, limit, done)
+        return Request(self.prompt, limit, done, self.images)
 
     def record(self, answer: Sequence[int], origin: str) -> dict[str, Any]:
         prompt = self.prompt if self.stop is None else self.stop.decode(self.prompt)
@@ -66,4 +68,5 @@ def question_of(example: Example, index: int, stop: Stop | None) -> Question | N
     if supervised[:end].all():
         return None
     start = int(np.flatnonzero(~supervised[:end])[-1]) + 1
-    return Question(index, example.input_ids[:start].tolist(), example.labels[start:end].tolist(), stop)
+    images = [image for image in example.images if image.stop <= start]
+    return Question(index, example.input_ids[:start].tolist(), example.labels[start:end].tolist(), stop, images)
