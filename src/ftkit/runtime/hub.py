@@ -27,7 +27,8 @@ def model_folder(model: ModelConfig, *, weights: bool = False) -> Path:
     try:
         validate_repo_id(model.path)
         return _fetch(model.path, model.revision, weights)
-    except (errors.HFValidationError, errors.HfHubHTTPError, OSError) as error:
+    # A ValueError is a bad id, or a proxy's page in the place of the hub's answer.
+    except (errors.HTTPError, errors.XetDownloadError, ValueError, OSError) as error:
         raise UserError(_explain(model, error)) from error
 
 
