@@ -22,6 +22,7 @@ class Fakes:
 
     def __init__(self) -> None:
         self._mode = FakeTensorMode()
+        self._attributes = dict(vars(FakeTensor(self._mode, torch.empty(0, device=_META), _CPU)))
         self._answers: dict[Hashable, _Form] = {}
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -47,7 +48,12 @@ class Fakes:
         return self._wrap(torch.empty_strided(form.shape, form.strides, dtype=form.dtype, device=_META))
 
     def _wrap(self, meta: Tensor) -> Tensor:
-        return meta if isinstance(meta, FakeTensor) else FakeTensor(self._mode, meta, _CPU)
+        """FakeTensor's constructor, without the checks that take three quarters of its time."""
+        if isinstance(meta, FakeTensor):
+            return meta
+        fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)
+        vars(fake).update(self._attributes)
+        return fake
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -65,7 +71,7 @@ def signature(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> H
 
 def _described(value: Any) -> Hashable:
     if isinstance(value, Tensor):
-        return _form(value)
+        return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple(map(_described, value))
     return type(value) if isinstance(value, torch.ScriptObject) else (type(value), value)  # 1 and 1.0 promote apart

@@ -1,5 +1,6 @@
 """The answer of `ftkit plan`: the run as it is configured, and the settings to recommend."""
 
+import gc
 from dataclasses import dataclass
 from functools import partial
 
@@ -65,10 +66,13 @@ def forecast(job: Job) -> Forecast:
 def predict(job: Job) -> Prediction:
     plan, teacher_plan = job.plans()
     batch, micro_batches = job.lengths.heaviest(job.config, plan, partial(opened, job.config))
+    gc.freeze()  # a trace's many objects would have the collector walk through all of torch, again and again
     try:
         trace = trace_step(job, plan, teacher_plan, batch, micro_batches)
     except (DataDependentOutputException, DynamicOutputShapeException):
         trace = None
+    finally:
+        gc.unfreeze()
     return Prediction(plan, len(batch.input_ids), micro_batches, trace, job.world.memory)
 
 
