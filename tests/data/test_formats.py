@@ -188,7 +188,7 @@ def test_named_columns(pipeline, told):
         (chat("q", "a"), {"messages": [user("q"), assistant("a", weight=0.5)]}, "weight 0.5"),
         (chat("q", "a"), {"messages": ["q", "a"]}, "must be an object"),
         (chat("q", "a"), {"messages": [user("q")] * 4097}, "more than 4,096 messages"),
-        (chat("q", "a"), chat([{"type": "image_url", "image_url": {}}], "a"), "image_url"),
+        (chat("q", "a"), chat([{"type": "input_audio", "input_audio": {}}], "a"), "input_audio"),
         (chat("q", "a"), {"messages": []}, "empty or missing"),
         (chat("q", "a"), 7, "must be an object"),
         ({"prompt": "q", "completion": "a"}, {"prompt": "q", "completion": None}, "completion is empty"),

@@ -1,7 +1,9 @@
 """`ftkit data`: what a run would train on, without loading weights."""
 
 import json
+import re
 import sys
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -81,6 +83,9 @@ def _print_examples(console: Console, data: Data, tokenizer: Any, count: int) ->
             example, trained = examples[index], supervised[side][index]
             title = f"{examples.origin(index)}{side}: {len(example.input_ids):,} tokens, {trained:,} trained"
             console.print(Text(f"\n{_as_text(title, console)}", "bold"))
+            for image in example.images:
+                name = image.source if isinstance(image.source, str) else f"{len(image.source):,} bytes in the row"
+                console.print(Text(_as_text(f"Image: {name}, {image.stop - image.start:,} tokens", console)))
             console.print(_marked(example, tokenizer, console, coloured))
 
 
@@ -93,12 +98,19 @@ def _marked(example: Example, tokenizer: Any, console: Console, coloured: bool) 
             piece = f" {' '.join(map(str, ids))} "
         else:
             piece = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        if example.images:
+            name = tokenizer.decode([example.images[0].processor.placeholder])
+            piece = re.sub(f"(?:{re.escape(name)}){{2,}}", partial(_counted_run, name), piece)
         if (hidden := len(piece) - _SHOWN_CHARACTERS) > 100:
             half = _SHOWN_CHARACTERS // 2
             piece = f"{piece[:half]} ... ({hidden:,} characters not shown) ... {piece[-half:]}"
         piece = _as_text(piece, console)
         text.append(f"[[{piece}]]" if trained and not coloured else piece, _TRAINED if trained else _CONTEXT)
     return text
+
+
+def _counted_run(token: str, run: re.Match[str]) -> str:
+    return f"{token}×{len(run[0]) // len(token)}"
 
 
 def _as_text(text: str, console: Console) -> str:

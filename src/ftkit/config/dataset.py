@@ -25,6 +25,7 @@ class ColumnsConfig:
     text: str | None = key(None, "Column that holds plain text")
     chosen: str | None = key(None, "Column that holds a pair's better answer")
     rejected: str | None = key(None, "Column that holds a pair's worse answer")
+    images: str | None = key(None, "Column that holds images, as paths or bytes; `''` reads none")
 
 
 @dataclass(frozen=True)

@@ -36,14 +36,14 @@ def file_digest(path: Path) -> str:
 def open_or_build(key: str, build: Callable[[Path], None]) -> Store:
     """Whoever gets the lock builds. If it fails or dies, the next one tries, and meets the same fault itself."""
     folder = cache_folder() / "data" / key
-    with contextlib.suppress(OSError, ValueError):
-        return Store(folder)
+    if store := _current(folder):
+        return store
     aside = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            with contextlib.suppress(OSError, ValueError):
-                return Store(folder)
+            if store := _current(folder):
+                return store
             for leftover in (folder, aside):
                 shutil.rmtree(leftover, ignore_errors=True)
             aside.mkdir()
@@ -57,3 +57,11 @@ def open_or_build(key: str, build: Callable[[Path], None]) -> Store:
         raise UserError(
             f"Cannot write the data cache in {folder.parent}: {error}. FTKIT_CACHE chooses another."
         ) from error
+
+
+def _current(folder: Path) -> Store | None:
+    """No key can cover the image files, since only reading the rows shows which they are."""
+    with contextlib.suppress(OSError, ValueError):
+        if (store := Store(folder)).images_are_unchanged():
+            return store
+    return None

@@ -26,11 +26,12 @@ _SPELLINGS = {
     "tools": ("tools", "functions"),
     "switches": ("chat_template_kwargs",),
     "train_from": ("train_from_message",),
+    "images": ("images", "image"),
 }
-_CHAT_EXTRAS = ("system", "tools", "switches")
+_CHAT_EXTRAS = ("system", "tools", "switches", "images")
 # For each format, the parts that it needs and those that it also reads.
 _FORMATS = {
-    "tokens": (("input_ids",), ("labels", "attention_mask", "loss_mask")),
+    "tokens": (("input_ids",), ("labels", "attention_mask", "loss_mask", "images")),
     "preference": (("chosen", "rejected"), ("prompt", "input", "messages", "history", *_CHAT_EXTRAS)),
     "messages": (("messages",), (*_CHAT_EXTRAS, "train_from")),
     "prompt_completion": (("prompt", "completion"), ("input", "history", "reasoning", *_CHAT_EXTRAS)),
@@ -48,6 +49,7 @@ class Layout:
     columns: dict[str, str]  # from a part, such as `prompt`, to its column's plain name
     description: str
     latecomers: dict[str, str]  # from a name to an optional part that the first rows lack, and later ones may have
+    unread_images: str | None = None  # a column that looks as if it held some
 
     @property
     def family(self) -> str:
@@ -55,8 +57,12 @@ class Layout:
 
 
 def known_names(source: Source) -> frozenset[str]:
-    usual = (name for names in _SPELLINGS.values() for name in names)
+    usual = (name for names in _spellings(source).values() for name in names)
     return frozenset([*usual, *map(plain_name, _chosen_columns(source).values())])
+
+
+def _spellings(source: Source) -> dict[str, tuple[str, ...]]:
+    return _SPELLINGS if source.reads_images else _SPELLINGS | {"images": ()}
 
 
 def detect(found: list[str], source: Source, file: str) -> Layout:
@@ -72,14 +78,14 @@ def detect(found: list[str], source: Source, file: str) -> Layout:
             raise UserError(f"There is no column {name} for {_key(source, part)}. {subject} {advice}".strip())
     options = {
         part: [name for name in names if name in spelled and name not in chosen.values()]
-        for part, names in _SPELLINGS.items()
+        for part, names in _spellings(source).items()
     } | {part: [name] for part, name in chosen.items()}
     if not options["prompt"]:
         options["prompt"], options["input"] = options["input"][:1], options["input"][1:]
     elif "prompt" in chosen and source.format != "alpaca":
         options["input"] = []  # the user said what the prompt is
 
-    family = _family(options, chosen, spelled, source, subject)
+    family = _family(options, {part: chosen[part] for part in chosen if part != "images"}, spelled, source, subject)
     needed, optional = _FORMATS[family]
     if unused := [part for part in chosen if part not in needed + optional]:
         raise UserError(f"{_key(source, unused[0])} does not apply to {family} rows. Unset it.")
@@ -96,8 +102,9 @@ def detect(found: list[str], source: Source, file: str) -> Layout:
     left = [spelled[column] for column in spelled if column not in columns.values()]
     description = f"{name} (reads {read}{'; ignores ' + ', '.join(left[:12]) if left else ''})"
     absent = [part for part in optional if part not in columns and part != "messages"]
-    later = {name: part for part in absent for name in _SPELLINGS[part] if name not in spelled}
-    return Layout(name, columns, description, later)
+    later = {name: part for part in absent for name in _spellings(source)[part] if name not in spelled}
+    unread = [spelled[column] for column in _SPELLINGS["images"] if column in spelled and "images" not in columns]
+    return Layout(name, columns, description, later, unread[0] if unread and source.columns.images is None else None)
 
 
 def _family(
@@ -146,7 +153,7 @@ def _usual_name(family: str, columns: dict[str, str]) -> str:
 
 
 def _chosen_columns(source: Source) -> dict[str, str]:
-    return {part: name for part, name in dataclasses.asdict(source.columns).items() if name is not None}
+    return {part: name for part, name in dataclasses.asdict(source.columns).items() if name}
 
 
 def _key(source: Source, part: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from ftkit.data.chat.messages import Chat, Message, could_be_message, make_chat, read_messages
 from ftkit.data.detect import Layout
 from ftkit.data.example import IGNORED, Example
+from ftkit.data.images.files import Reference, references_in
 from ftkit.data.rows import BadRow, excerpt
 from ftkit.data.values import as_list, as_structure, as_text, is_missing, shared_length
 
@@ -37,8 +38,7 @@ class RowReader:
 
     def read(self, row: dict[str, Any]) -> list[Sample]:
         """One sample, or a pair's chosen and rejected ones."""
-        parts = {part: row.get(column) for part, column in self._layout.columns.items()}
-        parts |= {part: row[name] for name, part in self._layout.latecomers.items() if name in row}
+        parts = self._parts(row)
         match self._layout.family:
             case "tokens":
                 return [_tokens(parts)]
@@ -53,6 +53,17 @@ class RowReader:
             case "preference":
                 return self._pair(parts)[: 2 if self._pairs else 1]
         return [self._answered(self._prompt(parts), self._turns(parts, "completion", "assistant"), parts)]
+
+    def images(self, row: dict[str, Any]) -> list[Reference] | None:
+        """None where there is no column of them."""
+        parts = self._parts(row)
+        return (
+            references_in(parts["images"], self._layout.columns.get("images", "images")) if "images" in parts else None
+        )
+
+    def _parts(self, row: dict[str, Any]) -> dict[str, Any]:
+        parts = {part: row.get(column) for part, column in self._layout.columns.items()}
+        return parts | {part: row[name] for name, part in self._layout.latecomers.items() if name in row}
 
     def _missing(self, part: str) -> BadRow:
         return BadRow(f"the row's {self._layout.columns.get(part, part)} is empty or missing.")
@@ -97,14 +108,15 @@ class RowReader:
         return [self._answered(prompt, side, parts) for side in sides]
 
     def _answered(self, prompt: list[Message], answer: list[Message], parts: dict[str, Any]) -> Sample:
-        if not prompt:
+        if not prompt and not parts.get("images"):
             raise self._missing("prompt")
+        prompt = prompt or [{"role": "user", "content": ""}]
         if reasoning := as_text(parts.get("reasoning"), "reasoning"):
             answer[-1]["reasoning_content"] = reasoning
         # Alpaca's history is trained, as its tools do; a prompt given as messages is only context.
         chat = self._chat(prompt + answer, 0 if self._layout.format == "alpaca" else len(prompt), parts)
         written_as_text = not any(isinstance(value, list | dict) for value in parts.values())
-        bare = len(chat.messages) == 2 and written_as_text and not (reasoning or chat.tools)
+        bare = len(chat.messages) == 2 and written_as_text and not (reasoning or chat.tools or "images" in parts)
         if bare and not self._has_template and self._layout.format != "alpaca":
             return Continuation(prompt[0]["content"], answer[0]["content"])
         return chat
@@ -143,7 +155,9 @@ def _transcript(text: str) -> list[Message]:
 
 
 def _tokens(parts: dict[str, Any]) -> Example:
-    arrays = {part: _integers(value, part) for part, value in parts.items() if not is_missing(value)}
+    arrays = {
+        part: _integers(value, part) for part, value in parts.items() if part != "images" and not is_missing(value)
+    }
     if not len(ids := arrays.get("input_ids", np.empty(0))):
         raise BadRow("the row's input_ids is empty or missing.")
     if "labels" in parts and "labels" not in arrays:

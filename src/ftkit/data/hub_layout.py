@@ -81,6 +81,7 @@ def fetch(file: str) -> tuple[Path, str]:
     try:
         revision = unquote(found["revision"])
         return Path(hf_hub_download(found["repository"], found["file"], repo_type="dataset", revision=revision)), name
-    except (errors.HfHubHTTPError, OSError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"Cannot download {name}: {cause} For a gated data set, run `hf auth login`.") from error
+    except (errors.HTTPError, errors.XetDownloadError, OSError) as error:
+        cause, refused = str(error).partition("\n")[0].rstrip("."), isinstance(error, errors.RepositoryNotFoundError)
+        advice = "For a gated data set, run `hf auth login`" if refused else "Check the network, and start again"
+        raise UserError(f"Cannot download {name}: {cause}. {advice}.") from error

@@ -14,6 +14,7 @@ from ftkit.data.torchtune_builders import written_rows
 from ftkit.errors import UserError, nearest
 
 _BUILTIN = "builtin:"
+_IMAGE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(state|dataset_infos?|dataset_dict)\.json|~\$.*", re.IGNORECASE)
 
 
@@ -59,7 +60,9 @@ def locate(source: Source) -> Located:
     read = {str(file.path) for part in parts for file in part.files}
     if source.name is not None and any(kind_by_name(file) != "excel" for file in read):
         raise UserError(f"dataset.name={source.name} names a subset or a sheet, and {source.path} has none. Unset it.")
-    return Located(tuple(parts), source.name, tuple(file for file in everything if file not in read))
+    return Located(
+        tuple(parts), source.name, tuple(file for file in everything if file not in read and not _IMAGE.search(file))
+    )
 
 
 def _bundled(source: Source) -> Path:

@@ -8,7 +8,8 @@ import numpy as np
 from ftkit.config.schema import Config
 from ftkit.data import remarks
 from ftkit.data.chat.template import DEFAULT_TEMPLATE, check_switches
-from ftkit.data.encode import Encoder
+from ftkit.data.encode import Encoder, NeedsProcessorTemplate
+from ftkit.data.images.processor import Processor
 from ftkit.data.locate import Located, locate
 from ftkit.data.model_limits import ModelLimits, read_limits
 from ftkit.data.selection import Selection, apply_weights, hold_out
@@ -51,7 +52,9 @@ def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False, masked:
     dataset, limits = config.dataset, read_limits(config, tokenizer)
     training = training_sources(dataset, limits.default_length)
     separate = validation_source(dataset, limits.default_length)
-    sources = [replace(source, masked=masked) for source in ([*training, separate] if separate else training)]
+    processor = Processor(config, tokenizer)
+    sources = [*training, separate] if separate else training
+    sources = [replace(source, masked=masked, model_sees=processor.model_sees) for source in sources]
     for source in sources:
         if tokenizer is not None:
             check_switches(tokenizer, source.chat_template_kwargs)
@@ -61,10 +64,12 @@ def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False, masked:
     located = [locate(source) for source in sources]  # a wrong path is named before any long work
     stores = []
     for source, files, transform in zip(sources, located, transforms, strict=True):
-        encoder = Encoder(
-            source, tokenizer, limits.vocabulary, dataset.added_tokens, pairs, limits.special_ids, transform
-        )
-        stores.append(tokenise(files, encoder))
+        rules = (limits.vocabulary, dataset.added_tokens, pairs, limits.special_ids)
+        try:
+            stores.append(tokenise(files, Encoder(source, tokenizer, *rules, transform, processor)))
+        except NeedsProcessorTemplate:
+            tokenizer.chat_template = processor.own_template
+            return prepare_data(config, tokenizer, pairs=pairs, masked=masked)
         _check_trainable(source, stores[-1])
     warnings = _unread_files(located) + _check_positions(stores, limits)
     if any(store.manifest.has_chats for store in stores) and not tokenizer.chat_template:
@@ -76,6 +81,13 @@ def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False, masked:
     if not pairs:
         return Data(train, validation, summary)
     return Data(train, validation, summary, _rejected(train), _rejected(validation) if validation else None)
+
+
+def refuse_images(data: Data, why: str) -> None:
+    """For a recipe or a command that would not show them to the model."""
+    for _, store in data.summary.sets:
+        for index in np.flatnonzero(store.records["images"])[:1]:
+            raise UserError(f"{store.origin(index)} has an image, and {why}. Use recipe=lora_distributed.")
 
 
 def _select(config: Config, stores: list[Store], for_training: int, step: int) -> tuple[Selection, Selection | None]:
@@ -106,6 +118,8 @@ def _check_trainable(source: Source, store: Store) -> None:
         cause = f"{source.split_key}={source.split} selects no rows" if source.split else "it is empty: it has no rows"
     elif tally.count(remarks.FILTERED) == store.manifest.rows:
         cause = f"{source.key('transform')}={source.transform} returned None for every row. It must return the row"
+    elif tally.count(remarks.IMAGE_CUT_OFF):
+        cause = f"the images do not fit in {limit}. Raise it, or take fewer tiles with dataset.processor_kwargs"
     elif tally.count(remarks.ANSWER_CUT_OFF):
         cause = f"every answer is cut off by {limit}. Raise it, or shorten the prompts"
     elif tally.count(remarks.DROPPED):

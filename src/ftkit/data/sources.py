@@ -31,6 +31,11 @@ class Source:
     transform: str | None = None
     builder_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     masked: bool = False  # for masked-language modelling
+    model_sees: bool = False  # whether the model has a vision encoder
+
+    @property
+    def reads_images(self) -> bool:
+        return self.model_sees if self.columns.images is None else bool(self.columns.images)
 
     @property
     def builder(self) -> str | None:

@@ -12,17 +12,17 @@ from ftkit.runtime import log
 _EXPECTED = (remarks.WINDOWED, remarks.BLANK, remarks.FILTERED)
 
 
-def report(data: Data) -> None:
+def report(data: Data, title: str = "Training") -> None:
     if not log.is_speaker():
         return
     for number, (source, store) in enumerate(data.summary.sets):
-        _report_set(source, store, data, number)
+        _report_set(source, store, data, number, title == "Training")
     for warning in data.summary.warnings:
         log.warn(f"{warning}.")
     # A mix's repeats are meant, so duplicates are counted among the stored examples.
     digests = np.concatenate([store.records["digest"][_distinct(indices)] for store, indices in data.train.picks])
     distinct = _distinct(digests)
-    log.info(f"Training: {_describe(data.train)}; {_counted(len(digests) - len(distinct), 'duplicate')}")
+    log.info(f"{title}: {_describe(data.train)}; {_counted(len(digests) - len(distinct), 'duplicate')}")
     if data.validation is not None:
         held = data.validation.column("digest")
         shared = np.flatnonzero(distinct[np.searchsorted(distinct, held) % len(distinct)] == held)
@@ -34,7 +34,7 @@ def report(data: Data) -> None:
             )
 
 
-def _report_set(source: Source, store: Store, data: Data, number: int) -> None:
+def _report_set(source: Source, store: Store, data: Data, number: int, training: bool) -> None:
     manifest, share = store.manifest, ""
     if len(data.train.picks) > 1 and number < len(data.train.picks):
         indices = data.train.picks[number][1]
@@ -45,7 +45,7 @@ def _report_set(source: Source, store: Store, data: Data, number: int) -> None:
     layouts = " and ".join(manifest.layouts)
     title = "Data" if number < len(data.train.picks) else "Validation data"
     log.info(f"{title}: {source.path}{split}: {_counted(manifest.rows, 'row')}{files} of {layouts}{share}")
-    if manifest.has_pairs and data.train_rejected is None:
+    if training and manifest.has_pairs and data.train_rejected is None:
         log.info("  These are preference pairs. Supervised training takes the chosen answers, and not the rejected.")
     for note in manifest.notes:
         log.warn(f"{note}.")
@@ -63,8 +63,9 @@ def _report_set(source: Source, store: Store, data: Data, number: int) -> None:
 def _describe(examples: Selection) -> str:
     tokens, supervised = int(examples.lengths.sum()), int(examples.column("supervised").sum(dtype=np.int64))
     median, p90, p99, longest = np.percentile(examples.lengths, [50, 90, 99, 100], method="inverted_cdf")
+    images = f"{_counted(count, 'image')}, " if (count := int(examples.column("images").sum())) else ""
     return (
-        f"{_counted(len(examples), 'example')}, {tokens:,} tokens, {supervised / tokens:.0%} supervised; "
+        f"{_counted(len(examples), 'example')}, {images}{tokens:,} tokens, {supervised / tokens:.0%} supervised; "
         f"length median {median:,}, p90 {p90:,}, p99 {p99:,}, max {longest:,}"
     )
 

@@ -24,6 +24,7 @@ from ftkit.data.workers import encode_in_order
 from ftkit.errors import UserError
 
 TASK_ROWS = 256
+_IMAGE_TASK_ROWS = 32
 _TASK_CHARACTERS = 1 << 20
 _ROWS_TO_DETECT = 64
 _MAX_NOTES = 20
@@ -38,7 +39,9 @@ def tokenise(located: Located, encoder: Encoder) -> Store:
         if changed := [file.name for file, old, new in zip(files, before, _states(files), strict=True) if old != new]:
             raise UserError(f"{changed[0]} changed while it was read. Start again when it is complete.")
 
-    return open_or_build(_key(located, encoder), build)
+    store = open_or_build(_key(located, encoder), build)
+    store.processor = encoder.processor
+    return store
 
 
 @contextlib.contextmanager
@@ -62,18 +65,24 @@ def _key(located: Located, encoder: Encoder) -> str:
     contents = []
     for file in (file for part in located.parts for file in part.files):
         with _naming(file):
-            contents.append((file.name, file_digest(file.path)))
+            contents.append((file.name, file_digest(file.path), encoder.source.model_sees and _folder(file)))
     return digest(
         {
             "files": contents,
             "source": dataclasses.asdict(encoder.source) | {"path_key": None, "split_key": None},
             "encoder": [encoder.vocabulary, encoder.added_tokens, encoder.pairs, encoder.special_ids],
             "transform": encoder.transform and encoder.transform.digest,
+            "processor": encoder.processor.state,
             "tokenizer": None if encoder.tokenizer is None else _tokenizer_state(encoder.tokenizer),
             "code": [file_digest(file) for file in sorted(Path(__file__).parent.rglob("*.py"))],
             "libraries": [version(name) for name in ("transformers", "tokenizers", "jinja2")],
         }
     )
+
+
+def _folder(file: DataFile) -> Path:
+    """Where its rows' relative paths start."""
+    return file.path.absolute().parent
 
 
 def _tokenizer_state(tokenizer: Any) -> list[Any]:
@@ -130,13 +139,14 @@ class _Reading:
                 with self._open(file) as (opened, rows):
                     head = self._head(rows)
                     layout = self._layout(head, opened)
-                    for batch in _batches(islice(chain(head, rows), None if stop is None else stop - position)):
+                    size = _IMAGE_TASK_ROWS if layout and "images" in layout.columns else TASK_ROWS
+                    for batch in _batches(islice(chain(head, rows), None if stop is None else stop - position), size):
                         wanted, position = batch[max(start - position, 0) :], position + len(batch)
                         read = (self._done_bytes + os.lseek(opened.raw.fileno(), 0, os.SEEK_CUR)) / self._total_bytes
                         self._share = max(read, position / stop if stop else 0)
                         self._manifest.rows += len(wanted)
                         if wanted and layout:
-                            yield Task(index, file.name, layout, wanted)
+                            yield Task(index, file.name, layout, wanted, _folder(file))
                         elif wanted:
                             first = place(file.name, wanted[0].line, wanted[0].item)
                             self._manifest.tally.add(remarks.FILTERED, first, len(wanted))
@@ -179,17 +189,28 @@ class _Reading:
         subject = f"{file.name}, after {self._source.key('transform')}," if self._source.transform else file.name
         layout = detect(list(names), self._source, subject)
         self._manifest.layouts.append(layout.description)
+        if layout.unread_images:
+            why = f"{layout.format} rows take none" if self._source.model_sees else "the model has no vision encoder"
+            file.note(f"has the column {layout.unread_images}, and no image is trained on: {why}")
         self._manifest.has_pairs |= layout.family == "preference"
         return layout
 
 
-def _batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_bytes_in, value.values()))
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], int):
+        return sum(map(_bytes_in, value))
+    return len(value) if isinstance(value, bytes) else 0
+
+
+def _batches(rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
     batch, size = [], 0
     for row in rows:
         batch.append(row)
         values = row.value.values() if isinstance(row.value, dict) else [row.value]
-        size += sum(len(value) for value in values if isinstance(value, str | list))
-        if len(batch) == TASK_ROWS or size > _TASK_CHARACTERS:
+        size += sum(len(value) for value in values if isinstance(value, str | list)) + _bytes_in(row.value)
+        if len(batch) == most or size > _TASK_CHARACTERS:
             yield batch
             batch, size = [], 0
     if batch:

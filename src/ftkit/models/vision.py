@@ -16,11 +16,19 @@ from ftkit.runtime.device import to_device
 
 
 def prepare_encoders(model: Any, towers: list[str], dtype: torch.dtype, fast: bool) -> None:
-    for encoder in (each for each in map(model.get_submodule, towers) if isinstance(each, PreTrainedModel)):
-        encoder.forward = partial(_encode, encoder, encoder.forward, type(encoder), dtype)
+    for tower in map(model.get_submodule, towers):
+        if not isinstance(tower, PreTrainedModel):
+            tower.register_forward_hook(_without_views)
+            continue
+        tower.forward = partial(_encode, tower, tower.forward, type(tower), dtype)
         # The fast path builds the model with eager attention, which would keep every pair of patches.
-        if fast and encoder._supports_sdpa:
-            encoder.config._attn_implementation_internal = "sdpa"
+        if fast and tower._supports_sdpa:
+            tower.config._attn_implementation_internal = "sdpa"
+
+
+def _without_views(_: Any, __: Any, output: Any) -> Any:
+    """An adapted projector returns a view, and FSDP warns of each one that leaves a unit."""
+    return output.clone() if isinstance(output, Tensor) and output._is_view() else output
 
 
 def _encode(

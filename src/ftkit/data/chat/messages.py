@@ -4,12 +4,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from ftkit.data.images.files import Reference, reference_in, references_in
 from ftkit.data.rows import MAX_MESSAGES, BadRow, excerpt, plain_name
 from ftkit.data.values import as_list, as_object, as_text, is_missing, with_plain_names
 from ftkit.errors import nearest
 
 Message = dict[str, Any]  # `content` is text, or a list of texts where the row gave it in several parts
+# Stands for an image in a message's text. Markers stay clear of it as of any tag, and no template writes a shorter one.
+IMAGE = "<\ufffc>"
 
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 _SPELLINGS = {
     "system": ("system",),
     "developer": ("developer",),
@@ -22,7 +26,7 @@ _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling 
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_CONSUMED = {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, "weight", "tool_calls", "function_call"}
+_CONSUMED = {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, "weight", "tool_calls", "function_call", "images"}
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     switches: dict[str, Any] = field(default_factory=dict)
     train_from: int | None = None  # from this message on, every token is supervised
+    images: list[Reference | None] = field(default_factory=list)  # one for each `IMAGE`; None takes the column's next
 
 
 def text_of(message: Message) -> str:
@@ -60,10 +65,11 @@ def make_chat(messages: list[Message], first_trained: int, tools: Any, switches:
         if message.get("weight", 1) and message["role"] == "assistant" and index >= first_trained
     ]
     return Chat(
-        [{key: value for key, value in message.items() if key != "weight"} for message in messages],
+        [{key: value for key, value in message.items() if key not in ("weight", "images")} for message in messages],
         trained,
         [_tool(tool) for tool in as_list(tools, "tools")] or None,
         {} if is_missing(switches) else as_object(switches, "chat_template_kwargs"),
+        images=[image for message in messages for image in message.get("images", ())],
     )
 
 
@@ -93,8 +99,10 @@ def _message(item: Any, subject: str, earlier: list[Message]) -> Message:
     reasoning = as_text(_first(fields, _REASONING_KEYS), f"the reasoning of {subject}")
     if content is None and not calls and not reasoning:
         raise BadRow(f"{subject} has no content.")
-    texts, thoughts = _content(content, role, subject)
-    message: Message = {"role": role, "content": texts}
+    texts, thoughts, images = _content(content, role, subject)
+    if beside := references_in(fields.get("images"), f"the images of {subject}"):  # as Ollama writes them
+        texts, images = IMAGE * len(beside) + "".join(texts), [*beside, *images]
+    message: Message = {"role": role, "content": texts} | ({"images": images} if images else {})
     message |= {key: value for key, value in fields.items() if key not in _CONSUMED and value is not None}
     if reasoning or thoughts:
         message["reasoning_content"] = reasoning or thoughts
@@ -116,23 +124,28 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return None
 
 
-def _content(value: Any, role: str, subject: str) -> tuple[str | list[str], str]:
-    """The message's text, and the reasoning that stood among its parts."""
+def _content(value: Any, role: str, subject: str) -> tuple[str | list[str], str, list[Reference | None]]:
+    """The message's text, and the reasoning and the images that stood among its parts."""
     in_parts = isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
     if role == "tool" and isinstance(value, dict | list) and not (value and in_parts):
-        return json.dumps(value, ensure_ascii=False, default=str), ""
+        return json.dumps(value, ensure_ascii=False, default=str), "", []
     if not isinstance(value, list):
-        return as_text(value, f"the content of {subject}"), ""
+        return as_text(value, f"the content of {subject}"), "", []
     texts: list[str] = []
     thoughts: list[str] = []
+    images: list[Reference | None] = []
     for part in value:
         fields = {"text": part} if isinstance(part, str) else with_plain_names(as_object(part, f"a part of {subject}"))
         kind = fields.get("type", "text")
+        if kind in _IMAGE_PARTS:
+            texts.append(IMAGE)
+            images.append(reference_in(fields, f"an image of {subject}"))
+            continue
         text = _first(fields, ("text", "content", *_REASONING_KEYS))
         if kind not in ("text", "input_text", "output_text", "thinking", "reasoning") or text is None:
-            raise BadRow(f"{subject} has a part of type {excerpt(kind)} that is no text. Only text can be trained on.")
+            raise BadRow(f"{subject} has a part of type {excerpt(kind)} that is neither text nor an image.")
         (thoughts if kind in ("thinking", "reasoning") else texts).append(as_text(text, f"a part of {subject}"))
-    return (texts if len(texts) > 1 else "".join(texts)), "".join(thoughts)
+    return (texts if len(texts) > 1 and not images else "".join(texts)), "".join(thoughts), images
 
 
 def _calls(value: Any, subject: str, position: int, numbered: bool) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from ftkit.data.chat.messages import Message
+from ftkit.data.chat.messages import IMAGE, Message
 from ftkit.data.rows import BadRow
 from ftkit.data.values import as_object
 from ftkit.errors import UserError
@@ -59,10 +59,10 @@ def _source(tokenizer: Any) -> str:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, switches: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, switches: dict[str, Any], image_token: str | None = None) -> None:
         if reserved := sorted(_own_arguments(tokenizer) & set(switches)):
             raise BadRow(f"{reserved[0]} in chat_template_kwargs is not a switch of the chat template.")
-        self._tokenizer, self._switches = tokenizer, switches
+        self._tokenizer, self._switches, self._image_token = tokenizer, switches, image_token
         self._default = None if tokenizer.chat_template else DEFAULT_TEMPLATE
         self._knows_developer = "developer" in _source(tokenizer)
 
@@ -88,7 +88,11 @@ class Template:
     def _spelled(self, message: Message) -> Message:
         """The message as it is where the template can take it so, else in the spelling that it can take."""
         content = message["content"]
-        if isinstance(content, list) and self._takes_parts:
+        if self._image_token and isinstance(content, str) and IMAGE in content:
+            written = content.replace(IMAGE, self._image_token)
+            without_parts = written if self._takes_text else _as_parts([written])
+            message = message | {"content": _with_image_parts(content) if self._takes_images else without_parts}
+        elif isinstance(content, list) and self._takes_parts:
             message = message | {"content": _as_parts(content)}
         elif not self._takes_text:
             message = message | {"content": _as_parts(["".join(content)] if isinstance(content, list) else [content])}
@@ -129,6 +133,11 @@ class Template:
         return written and not re.search(r"""["'](1357|2468)""", text)
 
     @cached_property
+    def _takes_images(self) -> bool:
+        text = self._try(_with_image_parts(f"{IMAGE}1357"), {"role": "assistant", "content": _as_parts(["2468"])})
+        return str(self._image_token) in text and "1357" in text
+
+    @cached_property
     def _takes_json_arguments(self) -> bool:
         """Many templates would quote the text a second time, or print it where they write objects their own way."""
         text = '{"key": "2468"}'
@@ -139,6 +148,12 @@ class Template:
     def _takes_object_arguments(self) -> bool:
         text = self._try("1357", probe_call({"key": "2468"}), PROBE_TOOLS)
         return "2468" in text and "{'key'" not in text
+
+
+def _with_image_parts(text: str) -> list[dict[str, str]]:
+    """An image alone gets an empty text, so that markers add no part."""
+    pieces = [piece for piece in re.split(f"({IMAGE})", text) if piece] + [""] * (not text.replace(IMAGE, ""))
+    return [{"type": "image"} if piece == IMAGE else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _as_parts(texts: list[str]) -> list[dict[str, str]]:

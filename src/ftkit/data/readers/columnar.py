@@ -7,12 +7,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ftkit.data.images.files import MAX_FILE_BYTES
 from ftkit.data.readers.json_rows import parse_json
 from ftkit.data.readers.opened import OpenedFile
 from ftkit.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, plain_name
 from ftkit.errors import UserError
 
 _BATCH = 256
+_IMAGE_BATCH = 8
 
 
 def read_columnar(file: OpenedFile, known: Collection[str] | None, kind: str) -> Iterator[Row]:
@@ -22,12 +24,13 @@ def read_columnar(file: OpenedFile, known: Collection[str] | None, kind: str) ->
         # The other columns, which may be large, are only named.
         unread = dict.fromkeys(name for name in schema.names if known is not None and plain_name(name) not in known)
         types = {field.name: field.type for field in schema if field.name not in unread}
+        most = MAX_FILE_BYTES if any(map(_holds_bytes, types.values())) else MAX_ROW_CHARACTERS
         for batch in batches:
-            for start in range(0, batch.num_rows, _BATCH):
-                piece = batch.slice(start, _BATCH).select(list(types))
+            for start in range(0, batch.num_rows, _batch_size(schema)):
+                piece = batch.slice(start, _batch_size(schema)).select(list(types))
                 for index, values in enumerate(piece.to_pylist()):
                     item += 1
-                    if piece.nbytes > MAX_ROW_CHARACTERS and piece.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
+                    if piece.nbytes > most and piece.slice(index, 1).nbytes > most:
                         yield Row(0, item, BadRow(TOO_LARGE))
                     else:
                         yield Row(0, item, _row(values | unread, types, class_names))
@@ -35,10 +38,19 @@ def read_columnar(file: OpenedFile, known: Collection[str] | None, kind: str) ->
         raise UserError(f"Cannot read {file.name} as {kind.capitalize()}: {error}") from error
 
 
+def _holds_bytes(kind: pa.DataType) -> bool:
+    binary = pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
+    return binary or any(_holds_bytes(kind.field(index).type) for index in range(kind.num_fields))
+
+
+def _batch_size(schema: pa.Schema) -> int:
+    return _IMAGE_BATCH if any(map(_holds_bytes, schema.types)) else _BATCH
+
+
 def _open(file: OpenedFile, kind: str) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
     if kind == "parquet":
         parquet = pq.ParquetFile(file.seekable(), buffer_size=1 << 20, pre_buffer=False)
-        return parquet.schema_arrow, parquet.iter_batches(_BATCH, use_threads=False)
+        return parquet.schema_arrow, parquet.iter_batches(_batch_size(parquet.schema_arrow), use_threads=False)
     if file.binary().read(6) == b"ARROW1":
         reader = pa.ipc.open_file(file.seekable())
         return reader.schema, (reader.get_batch(index) for index in range(reader.num_record_batches))

@@ -1,0 +1,217 @@
+import base64
+import io
+import json
+import os
+import shutil
+
+import numpy as np
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from ftkit.cli.data import main
+from ftkit.data import tokenise, workers
+from ftkit.data.images.files import decode
+from ftkit.data.images.image import model_inputs
+from ftkit.data.images.llama4 import Llama4ImageProcessorPil
+from ftkit.data.packing import Packing, micro_batches, pack
+from ftkit.errors import UserError
+from tests.data import tiny
+from tests.data.tiny import assistant, chat, turn, user
+from tests.support.pictures import asked, noise, processed, standard_rows, write_model
+
+ONE_TILE = {"do_image_splitting": False}
+BLOCK = f"<fake_token_around_image><global-img>{'<image>' * 4}<fake_token_around_image>"
+ROW = {"prompt": "What?", "completion": "one", "image": "0.png"}
+
+
+@pytest.fixture
+def seeing(pipeline):
+    pipeline.tokenizer = write_model("idefics3", pipeline.model, weights=False).tokenizer
+    standard_rows(pipeline.folder)
+    return pipeline
+
+
+def encoded(image, kind="PNG", **options):
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llama4", "llava"])
+def test_ids_labels_and_pixels_are_the_processors(pipeline, family):
+    processor = write_model(family, pipeline.model, weights=False)
+    pipeline.tokenizer, rows = processor.tokenizer, standard_rows(pipeline.folder)
+    for example, row in zip(pipeline.prepare(rows).train, rows, strict=True):
+        expected = processed(processor, row, pipeline.folder)
+        assert (example.input_ids.tolist(), example.labels.tolist()) == (expected["input_ids"], expected["labels"])
+        pixels = {name: each for name, each in expected["inputs"].items() if name.startswith("pixel")}
+        torch.testing.assert_close(model_inputs(example.images), pixels, rtol=0, atol=0)
+
+
+def test_every_spelling_gives_the_same_example(seeing):
+    content = (seeing.folder / "0.png").read_bytes()
+    inline = f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    text, answer = {"type": "text", "text": "What?"}, assistant("one")
+    rows = [
+        ROW,
+        {"question": "<image>What?", "answer": "one", "Images": [str(seeing.folder / "0.png")]},
+        {"prompt": "What?", "completion": "one", "images": '["0.png"]'},
+        {"messages": [user([{"type": "image"}, text]), answer], "images": ["0.png"]},
+        {"messages": [user([{"type": "image", "image": "0.png"}, text]), answer]},
+        {"messages": [user([{"type": "image_url", "image_url": {"url": inline}}, text]), answer]},
+        {"messages": [user("What?", images=["0.png"]), answer]},
+    ]
+    sets = [seeing.prepare([row]).train for row in rows]
+    sets.append(seeing.prepare("prompt,completion,file\nWhat?,one,0.png", "a.csv", columns={"images": "file"}).train)
+    sets.append(seeing.prepare([ROW | {"image": "..\\0.png"}], "inner/rows.jsonl").train)
+    for cell in (content, {"bytes": content, "path": "elsewhere.png"}, [{"bytes": None, "path": "0.png"}]):
+        pq.write_table(pa.Table.from_pylist([ROW | {"image": cell}]), seeing.folder / "rows.parquet")
+        sets.append(seeing.prepare(path=str(seeing.folder / "rows.parquet")).train)
+    tokens = {"input_ids": sets[0][0].input_ids.tolist(), "labels": sets[0][0].labels.tolist(), "image": "0.png"}
+    sets.append(seeing.prepare([tokens]).train)
+    assert len({each.fingerprint for each in sets}) == 1
+    assert all(each[0].images[0].open().tobytes() == noise(0).tobytes() for each in sets)
+
+
+def test_images_in_any_turn_are_never_supervised(seeing):
+    row = chat("<image>", "a", "Now <image>", "b") | {"images": ["0.png", "1.png"]}
+    whole = f"u:{BLOCK}</s>a:⟦ a</s>⟧u: Now {BLOCK}</s>a:⟦ b</s>⟧"
+    assert seeing.shown([row], processor_kwargs=ONE_TILE) == [whole]
+    assert f"⟧{BLOCK}⟦" in seeing.shown([row], processor_kwargs=ONE_TILE, train_on="all")[0]
+    assert [len(each.images) for each in seeing.prepare([row], split_turns=True).train] == [1, 2]
+
+
+def test_a_template_without_image_parts_and_one_that_only_the_processor_has(seeing):
+    own, seeing.tokenizer.chat_template = seeing.tokenizer.chat_template, tiny.CHATML
+    assert seeing.shown([ROW], processor_kwargs=ONE_TILE) == [turn(f"{BLOCK}What?", "one")]
+    seeing.tokenizer.chat_template = None
+    (seeing.model / "chat_template.json").write_text(json.dumps({"chat_template": own}))
+    assert seeing.shown([ROW], processor_kwargs=ONE_TILE) == [f"u:{BLOCK}What?</s>a:⟦ one</s>⟧"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"image": "absent.png"}, "absent.png does not exist"),
+        ({"image": "model"}, "model is no file"),
+        ({"image": "data.jsonl"}, "data.jsonl is damaged, or none of JPEG"),
+        ({"image": "cut.png"}, "cut.png cannot be decoded.*truncated"),
+        ({"image": "https://example.invalid/cat.png"}, "fetches none"),
+        ({"image": 7}, "must be an image's path or bytes"),
+        ({"prompt": "<image> or <image>?"}, "2 places for an image.*holds 1"),
+        ({"prompt": "<image>?", "image": None}, "1 places for an image.*holds 0"),
+        ({"completion": "<image>"}, "1 images, and its rendering has 2"),
+    ],
+)
+def test_a_bad_image_names_its_row(seeing, change, message):
+    seeing.write(encoded(noise(0))[:600], "cut.png")
+    with pytest.raises(UserError, match=f"data.jsonl:2: .*{message}"):
+        seeing.prepare([ROW, ROW | change])
+    assert len(seeing.prepare([ROW, ROW | change], on_error="skip").train) == 1
+
+
+def test_truncation_leaves_an_image_out_whole_and_says_so(seeing, told):
+    row = chat("<image>", "a", "<image>", "b") | {"images": ["0.png", "1.png"]}
+    data = seeing.prepare([row], processor_kwargs=ONE_TILE, max_seq_len=20)
+    assert seeing.show(data.train) == [f"u:{BLOCK}</s>a:⟦ a</s>⟧u:"]
+    assert len(data.train[0].images) == 1
+    assert "1 row cut off before an image" in told(data)
+    with pytest.raises(UserError, match=r"the images do not fit in dataset\.max_seq_len=8"):
+        seeing.prepare([row], max_seq_len=8)
+
+
+def test_the_cache_and_the_fingerprint_follow_the_files(seeing):
+    rows, file = [ROW, ROW | {"image": "later.png"}], seeing.folder / "0.png"
+    first = seeing.prepare(rows, on_error="skip").train
+    (store,) = (each for each in (seeing.folder / "cache" / "data").iterdir() if each.is_dir())
+    assert sum(each.stat().st_size for each in store.iterdir()) < 2000
+    file.write_bytes(file.read_bytes())
+    assert seeing.prepare(rows, on_error="skip").train.fingerprint == first.fingerprint
+
+    times = file.stat()
+    noise(9).save(file)
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert seeing.prepare(rows, on_error="skip").train.fingerprint != first.fingerprint
+    with pytest.raises(UserError, match=r"data.jsonl:1: the image .*0.png changed or vanished"):
+        first[0].images[0].open()
+    shutil.copy(file, seeing.folder / "later.png")
+    assert len(seeing.prepare(rows, on_error="skip").train) == 2
+
+
+def test_text_keeps_its_fingerprint(seeing):
+    row = {"input_ids": [5, 6, 7]}
+    assert (
+        seeing.prepare([row | {"image": None}]).train.fingerprint
+        == "6b1dd8339c47b23cd811d1c35211b4653911b67fb45c4f715518823a2e69d8cd"
+    )
+
+
+def test_workers_read_images(seeing, monkeypatch):
+    monkeypatch.setattr(tokenise, "_IMAGE_TASK_ROWS", 1)
+    monkeypatch.setattr(workers, "_worker_count", lambda: 2)
+    examples = seeing.prepare([ROW | {"image": f"{number % 4}.png"} for number in range(12)]).train
+    assert [each.images[0].open().width for each in examples] == [20, 20, 60, 30] * 3
+
+
+def test_only_equal_images_share_a_prefix(seeing):
+    rows = [asked("Q", "a", "0.png"), asked("Q", "a", "1.png"), asked("Q", "b", "0.png"), asked("Q", "a")]
+    examples = dict(enumerate(seeing.prepare(rows, processor_kwargs=ONE_TILE).train))
+    packing = Packing(1000, share_prefixes=True)
+    batch = pack(examples, packing)
+    inputs, places = batch.images.inputs(range(len(batch.input_ids)))
+    assert inputs["pixel_values"].shape[1] == 2
+    assert sorted(places) == np.flatnonzero(batch.input_ids == examples[0].images[0].processor.placeholder).tolist()
+    idle = micro_batches({0: examples[0]}, packing, rank=1, ranks=2)[0]
+    assert set(idle.images.inputs(range(2))[1]) == {-1}
+    assert micro_batches({3: examples[3]}, packing, rank=1, ranks=2)[0].images is None
+
+
+def test_models_that_take_no_images(pipeline, told):
+    noise(0).save(pipeline.folder / "0.png")
+    assert "no image is trained on: the model has no vision encoder" in told(pipeline.prepare([ROW]))
+    with pytest.raises(UserError, match=r"data.jsonl:1: .* cannot train on images: it has no vision encoder"):
+        pipeline.prepare([ROW], columns={"images": "image"})
+    with pytest.raises(UserError, match="processor_kwargs is set"):
+        pipeline.prepare([ROW], processor_kwargs=ONE_TILE)
+    tiny.write_model(pipeline.model, model_type="gemma3", vocab_size=tiny.VOCABULARY, vision_config={})
+    with pytest.raises(UserError, match="attend to each other in both directions"):
+        pipeline.prepare([ROW])
+    assert pipeline.shown([ROW], columns={"images": ""}) == [turn("What?", "one")]
+
+
+def test_switches_are_checked(pipeline):
+    pipeline.tokenizer = write_model("llama4", pipeline.model, weights=False).tokenizer
+    with pytest.raises(UserError, match="Did you mean max_patches"):
+        pipeline.prepare([ROW], processor_kwargs={"max_patch": 1})
+    with pytest.raises(UserError, match="tiles of 14 × 14"):
+        pipeline.prepare([ROW], processor_kwargs={"size": {"height": 14, "width": 14}})
+    with pytest.raises(UserError, match="processor_kwargs"):
+        pipeline.prepare([ROW], processor_kwargs={"max_patches": "many"})
+
+
+def test_photos_are_turned_upright_and_made_rgb():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    assert decode(encoded(noise(0, 30, 10), "JPEG", exif=exif), "").size == (10, 30)
+    assert decode(encoded(PIL.Image.new("RGBA", (1, 1))), "").getpixel((0, 0)) == (255, 255, 255)
+    assert decode(encoded(PIL.Image.new("I;16", (1, 1), 0x8000)), "").getpixel((0, 0)) == (128, 128, 128)
+
+
+def test_llama4s_tiles_are_those_of_transformers_on_torchvision():
+    """The values are from its `Llama4ImageProcessor`, with torchvision 0.28."""
+    sizes = [(100, 50), (640, 480), (337, 1500), (4000, 3000)]
+    outputs = Llama4ImageProcessorPil()(
+        [PIL.Image.new("RGB", size, (10, 128, 201)) for size in sizes], return_tensors="np"
+    )
+    assert outputs["aspect_ratios"].tolist() == [[1, 1], [2, 2], [5, 2], [3, 4]]
+    assert outputs["pixel_values"][0, :, 0, 0].tolist() == [-0.921875, 0.0078125, 0.578125]
+    assert (outputs["pixel_values"][:, 1] == -1).sum() == 824292
+
+
+def test_the_command_names_each_image(seeing, capsys):
+    main([f"model.path={seeing.model}", f"dataset.path={seeing.write([ROW])}"])
+    printed = capsys.readouterr()
+    assert "1 example, 1 image" in printed.err
+    assert "0.png, 34 tokens" in printed.out and "<global-img><image>×4<fake" in printed.out
