@@ -87,8 +87,11 @@ class Sampler:
         yield group
 
     def _line(self, step: int, prompt: Prompt, answer: list[int]) -> Line:
-        texts = {"prompt": prompt.given.input_ids.tolist(), "expected": prompt.expected, "answer": answer}
-        return {"step": step, "origin": prompt.origin} | {name: self._decode(ids) for name, ids in texts.items()}
+        ids, shown, at = prompt.given.input_ids.tolist(), "", 0
+        for image in prompt.given.images:
+            shown, at = f"{shown}{self._decode(ids[at : image.start])}[image {image.digest % 2**24:06x}]", image.stop
+        texts = {"expected": self._decode(prompt.expected), "answer": self._decode(answer)}
+        return {"step": step, "origin": prompt.origin, "prompt": shown + self._decode(ids[at:]), **texts}
 
     def _decode(self, ids: list[int]) -> str:
         if self.tokenizer is None:
@@ -108,7 +111,7 @@ def _choose_prompts(examples: Examples, count: int) -> list[Prompt]:
         if len(found) == count:
             break
         if parts := _split(examples[index]):
-            found.setdefault(parts[0].input_ids.tobytes(), Prompt(examples.origin(index), *parts))
+            found.setdefault(parts[0].keys.tobytes(), Prompt(examples.origin(index), *parts))
     return list(found.values())
 
 
@@ -121,7 +124,10 @@ def _split(example: Example) -> tuple[Example, list[int]] | None:
     stop = start + int((trained == np.arange(start, start + len(trained))).sum())
     if start == 1:
         start = min(_OPENING, stop // 2)
-    given = Example(example.input_ids[:start].astype(np.int64), np.full(start, IGNORED))
+    images = tuple(image for image in example.images if image.start < start)
+    if (start := max([start, *(image.stop for image in images)])) >= stop:
+        return None
+    given = Example(example.input_ids[:start].astype(np.int64), np.full(start, IGNORED), images=images)
     return given, example.input_ids[start:stop].tolist()
 
 
