@@ -1,5 +1,6 @@
 """Sample generations are PEFT's greedy answers on every layout, and change nothing."""
 
+import functools
 import json
 
 import pytest
@@ -10,6 +11,7 @@ from tests.data.tiny import VOCABULARY, assistant, byte_tokenizer, chat, user
 from tests.support import oracle
 from tests.support.cases import assert_same, make_row, run_ftkit, write_rows
 from tests.support.compiled import train_compiled
+from tests.support.pictures import PictureCases
 from tests.support.resuming import auto, checkpoint, died_after
 from tests.support.zoo import tiny_model
 
@@ -120,3 +122,18 @@ def test_a_masked_language_model_gives_none(cases):
 def test_dora_and_a_head_that_is_trained_whole_answer_as_in_peft(cases):
     variant = ("lora.init_from=null", "lora.use_dora=true", "lora.modules_to_save=[lm_head]", "parallel.tp=2")
     assert_answers(cases, "llama", cases.train("llama", 2, *SAMPLES, *variant))
+
+
+@full
+def test_the_model_sees_a_prompts_images(cases):
+    pictures = PictureCases(cases)
+    result = pictures.train("idefics3", ("lora", "lora"), 2, *SAMPLES, "parallel.tp=2")
+    model = oracle.load_adapted(pictures.model("idefics3"), result.folder / "adapter").eval()
+    tokenizer, rows = pictures.processor("idefics3").tokenizer, pictures.inputs("idefics3")
+    lines = read_samples(result.folder)
+    for line, row in zip(lines, (rows[index] for index in (0, 1, 3, 4)), strict=True):
+        prompt = row["input_ids"][: row["labels"].count(-100)]
+        pixels = {name: value for name, value in row["inputs"].items() if name.startswith("pixel")}
+        assert line["answer"] == tokenizer.decode(greedy(functools.partial(model, **pixels), prompt, 10, stops=()))
+    assert [line["prompt"].count("[image ") for line in lines] == [1, 1, 2, 0]
+    assert lines[0]["prompt"] != lines[1]["prompt"] and lines[0]["answer"] != lines[1]["answer"]
