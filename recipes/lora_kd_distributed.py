@@ -1,6 +1,6 @@
 """Knowledge distillation with LoRA, from a frozen teacher that is sharded like the student."""
 
-from ftkit.data.prepare import prepare_data
+from ftkit.data.prepare import prepare_data, refuse_images
 from ftkit.data.summary import report
 from ftkit.data.tokenizer import load_tokenizer
 from ftkit.models.description import describe_model
@@ -20,6 +20,7 @@ def main(run: Run) -> None:
     teacher = Teacher(run, model, tokenizer)
     data = prepare_data(config, tokenizer)
     report(data)
+    refuse_images(data, "distillation takes text only")
     check_data(run, data)
 
     # Every refusal comes here, before a weight is fetched or read.

@@ -10,6 +10,7 @@ from ftkit.adapters.targets import Targets
 from ftkit.config.schema import Config
 from ftkit.models.description import ModelDescription, Sizes
 from ftkit.models.log_sum_exp import ACCELERATOR_LOGITS, CPU_LOGITS
+from ftkit.models.vision import kept_per_image_token
 from ftkit.plan.footprint import Footprint, Split, footprint, rough_footprint
 from ftkit.plan.plan import Layout, Recomputation
 from ftkit.runtime.world import World
@@ -38,6 +39,7 @@ class MemoryModel:
     widens: bool = False  # each matmul's operands, on a CPU without bfloat16 instructions
     dropout: bool = False
     dora: bool = False
+    of_images: tuple[float, float] = (0, 0)  # the vision encoder's activations for a token; and with recomputation
 
     @functools.cached_property
     def _parts(self) -> Footprint:
@@ -133,7 +135,7 @@ class MemoryModel:
             "offload": inputs * (not self.on_accelerator),
         }
         gradients = (1.5 * inner + 2 * hidden) * share * (3 if self.widens else 1)
-        return kept[recomputation] * sizes.layers, block, gradients
+        return kept[recomputation] * sizes.layers + self.of_images[bool(recomputation)] * share, block, gradients
 
     def _head(self, tokens: float) -> float:
         sizes, layout = self.sizes, self.layout
@@ -158,7 +160,10 @@ def memory_model(
     dtype: torch.dtype,
     fast: bool,
     world: World,
+    image_share: float = 0.0,
 ) -> MemoryModel:
+    learns = any(path in targets.linears or targets.trains_whole(path) for path in model.candidates.vision)
+    kept = [image_share and image_share * kept_per_image_token(model.config, learns, each) for each in (False, True)]
     on_accelerator = world.device.type != "cpu"
     return MemoryModel(
         model.sizes,
@@ -172,4 +177,5 @@ def memory_model(
         widens=dtype == torch.bfloat16 and not on_accelerator and not world.fast_bfloat16,
         dropout=config.lora.dropout > 0,
         dora=config.lora.use_dora,
+        of_images=(kept[0], kept[1]),
     )

@@ -50,7 +50,7 @@ def make_plan(
 
     together = _choose_packing(config, model, work, plain_because, choices)
     sharing = _choose_sharing(config, model, work, world, together, choices)
-    memory = memory_model(config, model, targets, layout, dtype, fast, world)
+    memory = memory_model(config, model, targets, layout, dtype, fast, world, work.image_share)
     fitted = fit(config, memory, world.memory - work.held_bytes, work, together, sharing, choices)
     steps, warmup = _choose_length(config, work, choices)
 

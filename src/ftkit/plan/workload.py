@@ -22,6 +22,7 @@ class Workload:
     done: Progress = field(default_factory=Progress)  # before the checkpoint that the run resumes
     sides: int = 1  # sequences in an example; `mean_length` and `longest` count them all
     longest_side: int | None = None
+    image_share: float = 0.0  # of an example's tokens, at most
     # What a second model, such as a teacher, asks of the run.
     held_bytes: int = 0
     apart_because: str | None = None
@@ -53,6 +54,7 @@ def measure_workload(config: Config, data: Data, tokenizer: Any) -> Workload:
         shared=1 - distinct / tokens,
         added_tokens=added_token_ids(config, tokenizer),
         sides=sides,
+        image_share=max(store.image_share for _, store in data.summary.sets),
         longest_side=max(int(each.column("length").max()) for each in sets if each) if sides > 1 else None,
     )
 
