@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import peft
 import pytest
@@ -235,6 +236,9 @@ def test_nothing_is_overwritten_or_left_half_written(cases, merged, tmp_path, mo
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):
         patch.setattr(merging, "save_file", full)
+        merged(cases.adapter("llama"), name="new")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(merging, "save_file", lambda *_, **__: signal.raise_signal(signal.SIGTERM))
         merged(cases.adapter("llama"), name="new")
     assert sorted(each.name for each in tmp_path.rglob("*")) == ["mine", "out"]
     (tmp_path / "empty").mkdir()

@@ -64,7 +64,7 @@ class Scorer:
 
     def _config(self, world: World) -> Config:
         config, typed = self._settings.config, self._settings.origins
-        usual = {
+        usual: dict[str, Any] = {
             "compile": False,
             "activation_checkpointing": False,
             "global_batch_size": _EXAMPLES_A_RANK * world.size,

@@ -81,7 +81,8 @@ def _check_room(out: Path, merged: MergedWeights, dtype: torch.dtype | None) -> 
 
 
 def _write_weights(folder: Path, shards: dict[str, Shard]) -> None:
-    count, size, places = len(shards), 0, {}
+    count, size = len(shards), 0
+    places: dict[str, str] = {}
     for number, (_, shard) in enumerate(sorted(shards.items()), 1):
         name = "model.safetensors" if count == 1 else f"model-{number:05d}-of-{count:05d}.safetensors"
         size += _write_shard(folder / name, shard)
