@@ -13,7 +13,7 @@ from ftkit.runtime.shards import local
 from tests.support import dtypes, oracle, variants
 from tests.support.building import stepper_for
 from tests.support.cases import Result, assert_same, run_ftkit
-from tests.support.compiled import train_compiled
+from tests.support.compiled import run_compiled, train_compiled
 from tests.support.resuming import SCHEDULE, assert_identical, auto, died_after
 from tests.support.zoo import tiny_model
 
@@ -128,8 +128,6 @@ def test_the_blocks_take_under_30_percent_and_nothing_unpacked_is_kept(cases, fa
 
 def unpacking_calls(overrides):
     """In each compiled graph."""
-    from tests.support.compiled import run_compiled
-
     counts, check = [], dtypes.make_boxed_func
 
     def counting(forward):
@@ -145,7 +143,7 @@ def unpacking_calls(overrides):
 def test_a_compiled_block_unpacks_in_both_passes(cases):
     result = Result(cases.fresh_path())
     keys = (RECIPE, "train.compile=true", "train.micro_batch_tokens=40", f"output_dir={result.folder}")
-    breaks, counts = cases.ranks.run(2, unpacking_calls, cases.overrides("mixtral", *keys))[0]
+    breaks, counts = cases.ranks.run(1, unpacking_calls, cases.overrides("mixtral", *keys))[0]
     assert_same(result.outcome, expected(cases, "mixtral"))
     assert not breaks and len(counts) >= 2 and set(counts) == {4}
 

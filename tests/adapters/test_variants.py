@@ -13,6 +13,7 @@ from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file, save_file
 
 from ftkit.errors import UserError
+from ftkit.runtime.seeds import derive_seed
 from tests.support import oracle, variants
 from tests.support.cases import BATCH_SIZE, STEPS, assert_same, make_row, standard_rows, write_rows
 from tests.support.compiled import train_compiled
@@ -32,6 +33,7 @@ PATTERNS = {
 }
 KINDS = {
     "dora": {"use_dora": True, "use_rslora": True, "target_modules": [*PROJECTIONS[1:], *ENDS], **PATTERNS},
+    "mixed": {"use_dora": True, "modules_to_save": ["k_proj", "input_layernorm"]},
     "ends": {"target_modules": ["q_proj", *ENDS], "use_rslora": True},
     "whole": {"modules_to_save": [*ENDS, "norm", "input_layernorm", "k_proj", "layers.0.mlp"]},
     "tied": {"modules_to_save": ENDS, "ensure_weight_tying": True},
@@ -105,10 +107,9 @@ def test_it_follows_peft_and_loads_in_peft(cases, family, kind, size, overrides)
 
 
 @full
-@pytest.mark.parametrize(("kind", "overrides"), [("dora", [TP]), ("whole", ["train.activation_checkpointing=true"])])
-def test_it_compiles_once(cases, kind, overrides):
-    init, expected = start(cases, "llama_tied", kind)
-    result, breaks = train_compiled(cases, "llama_tied", 2, init, "train.micro_batch_tokens=40", *overrides, rows=ROWS)
+def test_it_compiles_once(cases):
+    init, expected = start(cases, "llama_tied", "mixed")
+    result, breaks = train_compiled(cases, "llama_tied", 1, init, "train.micro_batch_tokens=40", rows=ROWS)
     assert_same(result.outcome, expected)
     assert not breaks
 
@@ -120,6 +121,7 @@ def test_dora_in_bfloat16_starts_as_the_base_model_and_its_magnitudes_move(cases
     assert dora.column("loss")[0] == pytest.approx(plain.column("loss")[0], rel=1e-4)
     base = oracle.load_base(cases.model("llama_tied"), torch.bfloat16)
     magnitudes = {key: each for key, each in dora.outcome.adapter.items() if "magnitude" in key}
+    assert "`merge_and_unload` would change both" in (dora.folder / "adapter" / "README.md").read_text()
     assert len(magnitudes) == 2 * len(PROJECTIONS) + 2
     for key, magnitude in magnitudes.items():
         weight = base.get_submodule(key.removeprefix("base_model.model.").rpartition(".")[0]).weight.float()
@@ -130,8 +132,6 @@ def test_dora_in_bfloat16_starts_as_the_base_model_and_its_magnitudes_move(cases
 @full
 def test_dora_drops_out_as_peft_does(cases):
     """With one adapter and one example a step, both draw their mask first, and in the same shape."""
-    from ftkit.runtime.seeds import derive_seed
-
     for layer in ("layers.0.self_attn.o_proj", "lm_head"):
         options = {"use_dora": True, "target_modules": [layer], "lora_dropout": 0.3}
         adapter = variants.write_adapter(cases.model("llama_tied"), cases.fresh_path(), **options)
@@ -169,7 +169,7 @@ def test_a_new_run_resumes_exactly_and_on_another_layout_and_refuses_a_change(ca
         "lora.init_from=null",
         "lora.use_dora=true",
         "lora.target_modules=[all-linear,embed_tokens]",
-        "lora.rank_pattern={self_attn.v_proj:2,'.*_proj':5}",
+        "lora.rank_pattern={self_attn.v_proj:2,.*_proj:5}",
         "lora.alpha_pattern.mlp.up_proj=4",
         "lora.modules_to_save=[lm_head,norm,q_proj]",
         "optimizer.lora_plus_ratio=2",

@@ -64,6 +64,12 @@ def generates(model: Any) -> bool:
     return bool(model.can_generate())
 
 
+def adapts_tied_weight(model: Any) -> bool:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    adapted = any(isinstance(part, Lora) for end in ends if end is not None for part in end.modules())
+    return adapted and getattr(ends[0], "weight", None) is getattr(ends[1], "weight", None)
+
+
 def _peft_can_tie(model: Any) -> bool:
     """PEFT's tied head has no bias. Where ours has one, the two load as equal copies, which compute the same."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

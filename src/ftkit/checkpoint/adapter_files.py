@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ftkit.adapters.peft_format import PREFIX, generates, peft_config, refuse_other_variants
+from ftkit.adapters.peft_format import PREFIX, adapts_tied_weight, generates, peft_config, refuse_other_variants
 from ftkit.checkpoint.model_card import model_card
 from ftkit.config.adapter_defaults import (
     SAVED_DATASET_KEYS,
@@ -79,7 +79,7 @@ def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[st
         "adapter_config.json": json.dumps(dict(sorted(peft.items())), indent=2, default=sorted)
         + "\n",  # patterns in order
         SETTINGS_FILE: yaml.safe_dump(settings, allow_unicode=True),
-        "README.md": model_card(config, base, type(model).__name__, generates(model)),
+        "README.md": model_card(config, base, type(model).__name__, generates(model), adapts_tied_weight(model)),
     }
     files = {name: text.encode() for name, text in texts.items()}
     if tokenizer is not None:

@@ -8,8 +8,18 @@ import yaml
 from ftkit.config.compose import to_yaml
 from ftkit.config.schema import Config
 
+_QUANTISED = (
+    "It was trained on the base quantised to NF4, in blocks of 64 and without double quantisation. "
+    "`ftkit merge` merges it into those dequantised weights.\n\n"
+)
+_SHARED_BASE = (
+    "It adapts embeddings that the model ties to its output head. Merge it with `ftkit merge`, which parts the two: "
+    "`merge_and_unload` would change both.\n\n"
+)
 
-def model_card(config: Config, base: str, model_class: str, generates: bool = True) -> str:
+
+def model_card(config: Config, base: str, model_class: str, generates: bool = True, shares_base: bool = False) -> str:
+    """`shares_base`: there is an adapter on one of two layers that share their frozen weight."""
     task = "text-generation" if generates else "fill-mask"
     header = {"library_name": "peft", "pipeline_tag": task, "tags": ["lora", "ftkit"]}
     if not Path(base).is_dir():  # the hub refuses a card whose base is no hub id
@@ -23,9 +33,10 @@ def model_card(config: Config, base: str, model_class: str, generates: bool = Tr
         f"{grow if config.dataset.added_tokens else ''}"
         'model = PeftModel.from_pretrained(model, "THIS_FOLDER")\n'
     )
+    notes = (_QUANTISED if config.model.quantization else "") + (_SHARED_BASE if shares_base else "")
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter\n\nTrained with ftkit.\n\n"
-        f"## Loading\n\n{_fenced(usage, 'python')}\n## Settings\n\n{_fenced(to_yaml(config), 'yaml')}"
+        f"## Loading\n\n{_fenced(usage, 'python')}\n{notes}## Settings\n\n{_fenced(to_yaml(config), 'yaml')}"
     )
 
 
