@@ -56,9 +56,9 @@ def run_in_small_pieces(overrides):
 @pytest.mark.parametrize(
     ("family", "size", "overrides"),
     [
-        ("llama_tied", 1, []),
+        slow("llama_tied", 1, []),
         ("llama_tied", 2, ["train.micro_batch_tokens=40"]),
-        ("llama_tied", 2, [TP]),
+        slow("llama_tied", 2, [TP]),
         ("llama4", 2, [TP]),
         slow("llama4", 1, ["train.self_check=error"]),
         slow("qwen2", 4, [TP, "train.activation_checkpointing=selective"]),  # its MLP is 45 wide

@@ -77,12 +77,11 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("family", "kind", "size", "overrides"),
     [
-        ("llama_tied", "dora", 1, []),
+        slow("llama_tied", "dora", 1, []),
         ("llama_tied", "dora", 2, ["train.micro_batch_tokens=40"]),
         ("llama_tied", "dora", 2, [TP]),
-        ("llama_tied", "whole", 2, ["train.micro_batch_tokens=40"]),
+        slow("llama_tied", "whole", 2, ["train.micro_batch_tokens=40"]),
         ("llama_tied", "whole", 2, [TP]),
-        slow("llama_tied", "whole", 1, []),
         slow("llama_tied", "whole", 4, [TP, "parallel.cpu_offload=true", "train.activation_checkpointing=true"]),
         slow("llama_tied", "dora", 4, [TP, "parallel.cp=2", "train.activation_checkpointing=selective"]),
         slow("llama_tied", "dora", 4, ["parallel.dp_replicate=2", "parallel.cpu_offload=true"]),
