@@ -11,13 +11,21 @@ from ftkit.runtime import log
 if TYPE_CHECKING:
     from ftkit.inference.conversation import Conversation
 
-_KEYS = (*BASE_MODEL_KEYS, "dataset.system_prompt", "dataset.chat_template", "device", "seed")
+_KEYS = (
+    *BASE_MODEL_KEYS,
+    "dataset.system_prompt",
+    "dataset.chat_template",
+    "dataset.processor_kwargs",
+    "device",
+    "seed",
+)
 
 
 def main(argv: list[str]) -> None:
     parser = AdapterParser("ftkit generate", "Answer with an adapter. Without --prompt, chat with it.", _KEYS)
     add = parser.add_argument
     add("--prompt", metavar="TEXT", help="answer this, and stop")
+    add("--image", action="append", default=[], metavar="FILE", help="show it with the first question; may repeat")
     add("--max-new-tokens", type=at_least_one, default=512, metavar="N", help="of each answer (default: 512)")
     add("--temperature", type=float, default=0.0, metavar="T", help="sample at this temperature (default: 0, greedy)")
     add("--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that add up to this")
@@ -28,13 +36,15 @@ def main(argv: list[str]) -> None:
         parser.error("--temperature must be 0 or more, and --top-p above 0 and at most 1")
     if arguments.top_p < 1 and not arguments.temperature:
         parser.error("--top-p needs a --temperature above 0")
+    if arguments.image and arguments.raw:
+        parser.error("--image needs the chat template, which --raw leaves out")
     if arguments.prompt is not None and not arguments.prompt.strip():
         parser.error("--prompt is empty")
     # torch comes in only now, so that help and mistakes in the arguments answer at once.
     from ftkit.inference.conversation import Conversation, Manner
 
     manner = Manner(arguments.max_new_tokens, arguments.temperature, arguments.top_p, arguments.raw, arguments.base)
-    conversation = Conversation(settings, manner)
+    conversation = Conversation(settings, manner, arguments.image)
     if arguments.prompt is None:
         _chat(conversation)
     else:

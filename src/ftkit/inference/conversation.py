@@ -1,14 +1,20 @@
 """Answering with an adapter, in the form in which it was trained."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
+from ftkit.data.chat.messages import IMAGE
 from ftkit.data.chat.template import Template, check_switches
+from ftkit.data.example import Example
+from ftkit.data.images.placing import Checked, ImageReader, expanded
+from ftkit.data.images.processor import Processor
 from ftkit.data.model_limits import read_limits
 from ftkit.data.rows import BadRow
 from ftkit.data.text_encoder import TextEncoder
@@ -33,15 +39,20 @@ class Manner:
 
 
 class Conversation:
-    def __init__(self, settings: Settings, manner: Manner) -> None:
+    def __init__(self, settings: Settings, manner: Manner, images: Sequence[str] = ()) -> None:
+        """The `images` go with the first question of each chat."""
         config, self._manner = settings.config, manner
         if (tokenizer := load_tokenizer(config)) is None:
             raise UserError(f"Neither the adapter nor model.path={config.model.path} has tokenizer files. Add them.")
+        self._processor = Processor(config, tokenizer)
+        self._images = _read_images(images, self._processor)
+        if images and not tokenizer.chat_template:
+            tokenizer.chat_template = self._processor.own_template
         check_switches(tokenizer, config.dataset.chat_template_kwargs)
-        self._tokenizer, self._system = tokenizer, config.dataset.system_prompt
+        self._system, image_token = config.dataset.system_prompt, self._processor.token if images else None
         self._text, self._stop = TextEncoder(tokenizer, ()), stop_of(config, tokenizer, settings.folder)
-        chats = bool(tokenizer.chat_template or self._system) and not manner.raw
-        self._template = Template(tokenizer, config.dataset.chat_template_kwargs) if chats else None
+        chats = bool(tokenizer.chat_template or self._system or images) and not manner.raw
+        self._template = Template(tokenizer, config.dataset.chat_template_kwargs, image_token) if chats else None
         self._limits = read_limits(config, tokenizer)
         self._messages: list[dict[str, Any]] = []
 
@@ -61,8 +72,10 @@ class Conversation:
 
     def answer(self, question: str, show: Callable[[str], None]) -> str:
         """`show` gets the answer piece by piece."""
-        messages = [*self._messages, {"role": "user", "content": question}]
-        prompt, stop, shown = self._prompt(messages), self._stop, ""
+        places = "" if self._messages else IMAGE * len(self._images)
+        messages = [*self._messages, {"role": "user", "content": places + question}]
+        asked, stop, shown = self._prompt(messages), self._stop, ""
+        prompt = asked.input_ids.tolist()
 
         def done(answer: list[int]) -> bool:
             nonlocal shown
@@ -73,7 +86,7 @@ class Conversation:
                 shown = text
             return stop.reached(answer)
 
-        request = Request(prompt, self._room(prompt), done)
+        request = Request(prompt, self._room(prompt), done, asked.images)
         ((_, tokens),) = self._decoder.complete([request], choose=self._sample if self._manner.temperature else greedy)
         text = stop.before(tokens)
         show(text[len(shown) :] + "\n")
@@ -82,18 +95,19 @@ class Conversation:
         self._messages = [*messages, {"role": "assistant", "content": text}]
         return text
 
-    def _prompt(self, messages: list[dict[str, Any]]) -> list[int]:
+    def _prompt(self, messages: list[dict[str, Any]]) -> Example:
         system = [{"role": "system", "content": self._system}] if self._system else []
         try:
             if self._template is not None:
-                ids = self._text.encode(self._template.render(system + messages, ask=True), [])[0].tolist()
+                ids = self._text.encode(self._template.render(system + messages, ask=True), [])[0]
             else:
-                ids = self._start_of_document(messages[-1]["content"])
+                ids = np.array(self._start_of_document(messages[-1]["content"]))
+            asked = expanded(Example(ids, ids), self._images, self._processor) if self._images else Example(ids, ids)
         except BadRow as fault:
             raise UserError(f"Cannot ask this: {fault}") from fault
-        if outside := [token for token in ids if token >= self._vocabulary]:
+        if outside := [token for token in asked.input_ids.tolist() if token >= self._vocabulary]:
             raise UserError(f"The prompt holds {self._stop.decode(outside[:1])}, for which the model has no embedding.")
-        return ids
+        return asked
 
     def _start_of_document(self, text: str) -> list[int]:
         """With the tokens that open a document in training, and without those that close it."""
@@ -112,3 +126,11 @@ class Conversation:
         scores = (logits.float() - logits.max()) / self._manner.temperature
         scores = TopPLogitsWarper(self._manner.top_p)(None, scores)
         return torch.multinomial(scores.softmax(-1), 1, generator=self._generator)[:, 0]
+
+
+def _read_images(paths: Sequence[str], processor: Processor) -> list[Checked]:
+    try:
+        return ImageReader(processor, Path.cwd()).read("", list(paths))[1]
+    except BadRow as fault:
+        cause = str(fault).replace(" A relative path counts from the data file's folder.", "")
+        raise UserError(f"--image: {cause}") from fault

@@ -29,5 +29,5 @@ def prepare_scored_data(settings: Settings, adaptation: Adaptation, tokenizer: A
         log.info("These rows lack the columns that the adapter was trained on, so their own are read.")
     if not masked and all(store.manifest.has_pairs and not source.split_turns for source, store in data.summary.sets):
         data = prepare_data(config, tokenizer, pairs=True)
-    report(data)
+    report(data, "Scored")
     return config, data
