@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from transformers.models.llama4 import processing_llama4
 
 from ftkit.cli.data import main
 from ftkit.data import tokenise, workers
@@ -48,6 +49,16 @@ def test_ids_labels_and_pixels_are_the_processors(pipeline, family):
         assert (example.input_ids.tolist(), example.labels.tolist()) == (expected["input_ids"], expected["labels"])
         pixels = {name: each for name, each in expected["inputs"].items() if name.startswith("pixel")}
         torch.testing.assert_close(model_inputs(example.images), pixels, rtol=0, atol=0)
+
+
+def test_llama4s_own_template(pipeline):
+    processor = write_model("llama4", pipeline.model, weights=False)
+    pipeline.tokenizer = processor.tokenizer
+    processor.chat_template = pipeline.tokenizer.chat_template = processing_llama4.chat_template
+    row = standard_rows(pipeline.folder)[3]
+    examples = pipeline.prepare([row]).train
+    assert examples[0].input_ids.tolist() == processed(processor, row, pipeline.folder)["input_ids"]
+    assert pipeline.show(examples)[0].partition("⟦")[2] == "yes<|eot|>⟧"
 
 
 def test_every_spelling_gives_the_same_example(seeing):

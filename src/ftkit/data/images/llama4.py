@@ -28,8 +28,9 @@ class Llama4ImageProcessorPil(PilBackend):
         side: int = self.size["height"]
         tiles, grids = [], []
         for image in images:
-            rows, columns = self._grid(*image.shape[1:], side)
-            height, width = self._fitted(*image.shape[1:], rows * side, columns * side, side)
+            height, width = image.shape[1:]
+            rows, columns = self._grid(height, width, side)
+            height, width = self._fitted(height, width, rows * side, columns * side, side)
             canvas = np.zeros((3, rows * side, columns * side), np.uint8)
             canvas[:, :height, :width] = self.resize(image, SizeDict(height=height, width=width), self.resample)
             tiles += [tile for strip in np.split(canvas, rows, 1) for tile in np.split(strip, columns, 2)]
@@ -60,7 +61,7 @@ class Llama4ImageProcessorPil(PilBackend):
 
     def _levels(self) -> np.ndarray:
         """[channel, byte] to the model's input. Llama 4 was trained on values that were worked out in bfloat16."""
-        rounded = _as_bfloat16 if self.do_rescale and self.do_normalize else np.float32
+        rounded: Any = _as_bfloat16 if self.do_rescale and self.do_normalize else np.float32
         levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
         if self.do_rescale:
             levels = rounded(levels * np.float32(self.rescale_factor))

@@ -44,7 +44,7 @@ def _with_column(chat: Chat, column: list[Reference], token: str) -> Chat:
             f"tags), and the row's column of images holds {len(column)}."
         )
     waiting = iter(column)
-    filled = [next(waiting) if image is None else image for image in images]
+    filled: list[Reference | None] = [next(waiting) if image is None else image for image in images]
     return dataclasses.replace(chat, messages=messages, images=filled)
 
 

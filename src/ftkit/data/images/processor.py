@@ -168,7 +168,7 @@ class Processor:
         import transformers
 
         settings = _read_json(self._folder / SAVED_FILE)
-        name = settings.get("processor_class")
+        name = str(settings.get("processor_class"))
         whole = getattr(transformers, name if name in PROCESSORS.values() else PROCESSORS[str(self._kind)])
         pixels = self._image_processor()
         of_pixels = set(pixels.valid_kwargs.__annotations__) - {"return_tensors", "device", "data_format"}
