@@ -8,6 +8,7 @@ from ftkit.config.compose import compose
 from ftkit.forecast.forecast import predict
 from ftkit.forecast.job import describe_job, imagined_world
 from ftkit.forecast.model_files import architectures
+from tests.support.pictures import PictureCases
 from tests.support.zoo import tiny_config
 
 LLAMA, SCOUT = "meta-llama/Llama-3.1-8B-Instruct", "meta-llama/Llama-4-Scout-17B-16E-Instruct"
@@ -89,3 +90,15 @@ def test_other_kinds_of_model_get_an_answer(tmp_path, family):
     tiny_config(family).save_pretrained(tmp_path)
     prediction = predicted(tmp_path, 2, "dataset.max_seq_len=16")
     assert prediction.fits and prediction.trace.memory["weights"] > 0
+
+
+@pytest.mark.full
+def test_a_vision_encoder_that_learns_adds_activations(cases):
+    pictures = PictureCases(cases)
+    words = (f"dataset.path={pictures.data}", "dataset.max_seq_len=200", "device=cpu")
+    frozen, learning = (
+        predicted(pictures.model("llama4"), 1, *words, f"model.vision_encoder={mode}").trace
+        for mode in ("frozen", "full")
+    )
+    assert learning.memory["activations"] > frozen.memory["activations"]
+    assert learning.trainable_parameters > frozen.trainable_parameters

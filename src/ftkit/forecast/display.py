@@ -98,7 +98,9 @@ def _column(prediction: Prediction) -> dict[str, str]:
 def _verdict(forecast: Forecast) -> Iterator[str]:
     configured, recommended = forecast.configured, forecast.recommended
     outcome = "fits" if configured.comfortable else "just fits" if configured.fits else "does not fit"
-    yield f"The run {outcome}: its tensors take {_size(configured.peak)} of {_size(configured.capacity)} on each rank."
+    taken = f"its tensors take {_size(configured.peak)} of {_size(configured.capacity)} on each rank"
+    no_margin = not configured.fits and configured.peak <= configured.capacity
+    yield f"The run {outcome}: {taken}{', which leaves too little for the runtime' * no_margin}."
     if recommended is None:
         yield "No layout of these ranks fits it."
     else:
@@ -119,6 +121,8 @@ def _notes(forecast: Forecast) -> Iterator[str]:
         )
     if job.config.recipe.endswith(".py"):
         yield f"{job.config.recipe} is not run: the step is that of supervised fine-tuning"
+    if job.lengths.work.image_share:
+        yield "the vision encoder's activations are a rough estimate, not traced"
     if job.teacher:
         yield f"the weights include the teacher's {job.teacher.sizes.parameters:,} parameters"
 

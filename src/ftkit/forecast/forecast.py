@@ -1,10 +1,15 @@
 """The answer of `ftkit plan`: the run as it is configured, and the settings to recommend."""
 
+import dataclasses
 import gc
 from dataclasses import dataclass
 from functools import partial
 
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    UnsupportedOperatorException,
+)
 
 from ftkit.forecast.job import Job
 from ftkit.forecast.objectives import opened
@@ -12,6 +17,7 @@ from ftkit.forecast.pace import step_seconds
 from ftkit.forecast.search import COMFORTABLE, Alternative, Keys, alternatives, candidates, keys_of
 from ftkit.forecast.trace import Trace, trace_step
 from ftkit.plan.footprint import footprint
+from ftkit.plan.memory import memory_model
 from ftkit.plan.plan import Plan
 
 FITTING = 0.95  # of a rank's memory; the rest goes to the runtime and to gaps between tensors
@@ -68,12 +74,22 @@ def predict(job: Job) -> Prediction:
     batch, micro_batches = job.lengths.heaviest(job.config, plan, partial(opened, job.config))
     gc.freeze()  # a trace's many objects would have the collector walk through all of torch, again and again
     try:
-        trace = trace_step(job, plan, teacher_plan, batch, micro_batches)
-    except (DataDependentOutputException, DynamicOutputShapeException):
+        trace = trace_step(job, plan, teacher_plan, dataclasses.replace(batch, images=None), micro_batches)
+        trace.memory["activations"] += _vision_activations(job, plan, len(batch.input_ids))
+    except (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException):
         trace = None
     finally:
         gc.unfreeze()
     return Prediction(plan, len(batch.input_ids), micro_batches, trace, job.world.memory)
+
+
+def _vision_activations(job: Job, plan: Plan, tokens: int) -> int:
+    """Vision encoders choose patches by their values, which a trace lacks. So this part is the quick estimate's."""
+    run = (job.config, job.model, plan.targets, plan.layout, plan.dtype, plan.fast, job.world)
+    seeing, blind = (
+        memory_model(*run, share).per_token(plan.recomputation) for share in (job.lengths.work.image_share, 0)
+    )
+    return int(tokens * (seeing - blind))
 
 
 def _recommend(job: Job, configured: Prediction) -> Prediction | None:
