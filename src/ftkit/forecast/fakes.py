@@ -69,7 +69,7 @@ def signature(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> H
     return operator, _described(args), _described(tuple(kwargs.items()))
 
 
-def _described(value: Any) -> Hashable:
+def _described(value: Any) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):

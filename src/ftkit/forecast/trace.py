@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -145,7 +145,7 @@ def _offload_block_inputs(network: Network, ledger: Ledger) -> None:
     """Here the device is the host, so the copy that would move them does nothing."""
     for block in network.model.modules():
         if isinstance(block, FSDPModule) and not isinstance(block, Experts):
-            block.register_forward_pre_hook(functools.partial(_mark_on_host, ledger))
+            cast(nn.Module, block).register_forward_pre_hook(functools.partial(_mark_on_host, ledger))
 
 
 def _mark_on_host(ledger: Ledger, _: nn.Module, args: tuple[Any, ...]) -> None:

@@ -66,8 +66,8 @@ def footprint(config: Config, model: ModelDescription, targets: Targets, dtype: 
         attach_adapters(skeleton, model, targets, config.lora, fast)
         pack_layers(skeleton, targets)
         blocks = [path for path in blocks if not any(anatomy.inside(path, tower) for tower in towers)]
-        parts = ([skeleton.get_submodule(path) for path in paths] for paths in (blocks, towers))
-        _measured[key] = _count(skeleton, *parts, sizes=model.sizes, element=dtype.itemsize)
+        text, others = ([skeleton.get_submodule(path) for path in paths] for paths in (blocks, towers))
+        _measured[key] = _count(skeleton, text, others, model.sizes, dtype.itemsize)
     return _measured[key]
 
 
