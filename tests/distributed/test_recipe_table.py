@@ -1,0 +1,118 @@
+"""Every cell of the table in docs/recipes.md."""
+
+import functools
+import math
+from pathlib import Path
+
+import PIL.Image
+import pytest
+import torch
+import transformers
+
+from ftkit.errors import UserError
+from tests.data.tiny import byte_tokenizer
+from tests.support import oracle, pictures
+from tests.support.cases import SETTINGS, Result, assert_same, run_ftkit, write_rows
+from tests.support.zoo import tiny_model
+
+RECIPES = ("lora", "qlora", "lora_dpo", "lora_mlm", "lora_kd")
+_ANSWERS = {"Red?": "Ahoy, yes", "Really?": "Ahoy", "Blue, or is it green?": "No, no"}
+
+
+def cells(wanted):
+    page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
+    rows = [
+        line.strip("| ").split(" | ") for line in page.partition("## What combines")[2].splitlines() if "| `" in line
+    ]
+    assert len(rows) > 10 and {cell for row in rows for cell in row[2:]} == {"yes", "refused", "-"}
+    return [
+        pytest.param(recipe, subject, overrides.strip("`"), id=f"{recipe}: {subject}")
+        for subject, overrides, *verdicts in rows
+        for recipe, verdict in zip(RECIPES, verdicts, strict=True)
+        if verdict == wanted
+    ]
+
+
+def family_of(recipe, subject):
+    special = {"routed experts": "mixtral", "vision encoder": "idefics3"}
+    return next((family for words, family in special.items() if words in subject), None) or (
+        "modernbert" if recipe == "lora_mlm" else "llama"
+    )
+
+
+@functools.cache
+def model(cases, family, weights):
+    folder = cases.fresh_path()
+    if family == "idefics3":
+        pictures.write_model(family, folder)
+    else:
+        tiny_model(family, vocab_size=264).save_pretrained(folder)
+        byte_tokenizer(mask_token="<mask>").save_pretrained(folder)
+    if not weights:
+        (folder / "model.safetensors").unlink()
+    return folder
+
+
+def words(cases, recipe, family, overrides, weights=True):
+    PIL.Image.new("RGB", (20, 20), "red").save(image := cases.fresh_path(".png"))
+    shapes = {
+        "lora_dpo": lambda question, answer: {"prompt": question, "chosen": answer, "rejected": answer[::-1]},
+        "lora_mlm": lambda question, answer: {"text": f"{question} {answer}"},
+    }
+    shape = shapes.get(recipe, lambda question, answer: {"prompt": question, "completion": answer})
+    rows = [shape(*pair) | ({"image": str(image)} if family == "idefics3" else {}) for pair in _ANSWERS.items()]
+    base = model(cases, family, weights)
+    return [
+        *SETTINGS,
+        f"recipe={recipe}_distributed",
+        f"model.path={base}",
+        f"dataset.path={write_rows(cases.fresh_path('.jsonl'), rows)}",
+        *([f"kd.teacher={base}"] if recipe == "lora_kd" else []),
+        "train.max_steps=2",
+        "train.self_check=off",
+        *overrides.replace("HEAD", "decoder" if family == "modernbert" else "lm_head").split(),
+        f"output_dir={cases.fresh_path()}",
+    ]
+
+
+def refusal(overrides):
+    with pytest.raises(UserError) as refused:
+        run_ftkit(overrides)
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(("recipe", "subject", "overrides"), cells("refused"))
+def test_a_refusal_comes_before_the_weights_and_names_a_key(cases, recipe, subject, overrides):
+    given = words(cases, recipe, family_of(recipe, subject), overrides, weights=False)
+    message = cases.ranks.run(2, refusal, given)[0]
+    assert any(word.partition("=")[0] in message for word in overrides.split()) or "images" in message, message
+
+
+def run_without_inductor(overrides):
+    torch._dynamo.reset()
+    with torch.compiler.set_stance(force_backend="eager"):
+        run_ftkit(overrides)
+
+
+@functools.cache
+def trained(cases, recipe, family, overrides, size):
+    cases.ranks.run(size, run_without_inductor, given := words(cases, recipe, family, overrides))
+    return Result(Path(given[-1].partition("=")[2]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("recipe", "subject", "overrides"), cells("yes"))
+def test_a_combination_trains_and_loads_in_peft(cases, recipe, subject, overrides):
+    family = family_of(recipe, subject)
+    result = trained(cases, recipe, family, overrides, 2)
+    assert all(0 < norm < math.inf for norm in result.column("grad_norm"))
+    assert len(set(result.column("compiled_graphs"))) == 1
+    if subject.startswith(("Layout", "Shared")):
+        assert_same(result.outcome, trained(cases, recipe, family, "dataset.packing=false", 1).outcome)
+    base = model(cases, family, True)
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(result.folder / "adapter").encode("Ahoy, Red?")])
+    before, after = (
+        each(input_ids=ids).logits
+        for each in (oracle.load_base(base), oracle.load_adapted(base, result.folder / "adapter"))
+    )
+    assert after.isfinite().all() and not torch.allclose(before, after, atol=1e-4)
