@@ -85,7 +85,7 @@ def refusal(overrides):
 def test_a_refusal_comes_before_the_weights_and_names_a_key(cases, recipe, subject, overrides):
     given = words(cases, recipe, family_of(recipe, subject), overrides, weights=False)
     message = cases.ranks.run(2, refusal, given)[0]
-    assert any(word.partition("=")[0] in message for word in overrides.split()) or "images" in message, message
+    assert any(word.partition("=")[0] in message for word in overrides.split()) or "an image" in message, message
 
 
 def run_without_inductor(overrides):
