@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two workers, since many tests wait for one process. Each takes whole files, whose tests share their models.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 .PHONY: setup demo lint test test-full
@@ -22,7 +24,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-full: lint
-	$(BIN)/pytest -m ''
+	$(PYTEST) -m ''
