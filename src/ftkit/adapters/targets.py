@@ -170,12 +170,13 @@ def _match(pattern: str | list[str], adaptable: list[str], found: Candidates) ->
     if isinstance(pattern, str) and pattern.isidentifier():
         pattern = [pattern]  # `target_modules=q_proj` can only mean the name
     try:
-        refused = dict(found.refused)
-        for name in matching(pattern, refused):
-            raise UserError(f"lora.target_modules: {shown} matches {name}, which takes no adapter: {refused[name]}.")
+        matched = matching(pattern, adaptable)
     except re.error as error:
         raise UserError(f"lora.target_modules={shown} is not a regular expression: {error}.") from error
-    if matched := matching(pattern, adaptable):
+    refused = dict(found.refused)
+    for name in matching(pattern, refused):
+        raise UserError(f"lora.target_modules: {shown} matches {name}, which takes no adapter: {refused[name]}.")
+    if matched:
         return matched
     for key, frozen in (("vision_encoder", found.vision), ("projector", found.projector)):
         if matching(pattern, frozen):

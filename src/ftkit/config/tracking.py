@@ -23,7 +23,7 @@ class TensorBoardConfig:
 
 @dataclass(frozen=True)
 class SamplesConfig:
-    count: Literal["auto"] | int = key(
-        "auto", "Prompts answered at each validation and at the end; `auto` is 4 with a tracker, else 0", at_least=0
+    count: int | None = key(
+        None, "Prompts answered at each validation and at the end; null is 4 with a tracker, else 0", at_least=0
     )
     max_new_tokens: int = key(64, "Longest answer", at_least=1)

@@ -1,5 +1,6 @@
 """Messages for the person at the terminal: on stderr, from rank 0, and never read as markup."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+# transformers imports the torchao that the torchtune extra pins, which complains about kernels that nothing here uses.
+logging.getLogger("torchao").setLevel(logging.ERROR)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -140,9 +140,7 @@ class Checkpointer:
         run, state = self.run, self.state
         self._saved, self._saved_at = dataclasses.replace(state.progress), time.monotonic()
         manifest = Manifest(self._saved, dotted_keys(run.config), self._planned, run.fingerprints)
-        with (
-            state.objective.memory() if isinstance(state.objective, Remembers) else contextlib.nullcontext({}) as memory
-        ):
+        with state.objective.memory() if isinstance(state.objective, Remembers) else contextlib.nullcontext() as memory:
             snapshot = take_snapshot(manifest, run.output.metrics, state.parameters, state.optimizer, memory)
         self._saving = threading.Thread(target=self._write, args=(snapshot,), name="ftkit-save", daemon=True)
         self._saving.start()

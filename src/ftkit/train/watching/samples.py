@@ -38,9 +38,9 @@ class Sampler:
     ) -> None:
         self.run, self.plan, self.network, self.tokenizer = run, plan, network, tokenizer
         wanted = run.config.samples.count
-        count = _WITH_A_TRACKER * tracked if wanted == "auto" else wanted
+        count = _WITH_A_TRACKER * tracked if wanted is None else wanted
         self.prompts = _choose_prompts(examples, count) if network.model.can_generate() else []
-        if wanted not in ("auto", 0) and not self.prompts:
+        if wanted and not self.prompts:
             why = "the first examples have no answer" if network.model.can_generate() else "the model cannot generate"
             log.warn(f"samples.count={wanted} gives no samples: {why}.")
         self._taken_at = 0
