@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-import torch
 
 from ftkit.errors import UserError
 from ftkit.objectives import kd
@@ -11,6 +10,7 @@ from tests.data.tiny import byte_tokenizer
 from tests.support import oracle
 from tests.support.cases import BATCH_SIZE, STEPS, Result, assert_same, run_ftkit
 from tests.support.compiled import train_compiled
+from tests.support.losses import distillation_loss
 from tests.support.resuming import SCHEDULE, assert_identical, auto, died_after
 from tests.support.zoo import tiny_model
 
@@ -25,17 +25,7 @@ def keys(cases, teacher):
 
 @functools.cache
 def expected(cases, student, teacher):
-    frozen = oracle.load_base(cases.model(teacher)).requires_grad_(False)
-
-    def divergence(model, row):
-        ids, labelled = torch.tensor([row["input_ids"]]), torch.tensor(row["labels"][1:]) != -100
-        ours, theirs = (each(input_ids=ids).logits[0, :-1][labelled] / TEMPERATURE for each in (model, frozen))
-        return torch.nn.functional.kl_div(ours.log_softmax(1), theirs.softmax(1), reduction="sum")
-
-    def step_loss(model, rows):
-        soft = TEMPERATURE**2 * sum(divergence(model, row) for row in rows) / oracle.label_count(rows)
-        return RATIO * soft + (1 - RATIO) * oracle.next_token_loss(model, rows)
-
+    step_loss = distillation_loss(cases.model(teacher), RATIO, TEMPERATURE)
     start = (cases.model(student), cases.adapter(student))
     return oracle.train(*start, cases.rows, STEPS, BATCH_SIZE, step_loss=step_loss)
 
@@ -67,9 +57,11 @@ def test_it_follows_the_oracle_on_every_layout(cases, student, teacher, size, ov
 
 
 @full
-def test_it_compiles_nothing_after_the_warm_up(cases):
+@pytest.mark.parametrize(("size", "mode"), [(2, "true"), (1, "reduce-overhead")])
+def test_it_compiles_nothing_after_the_warm_up(cases, size, mode):
     options = (*keys(cases, "gemma2"), "train.micro_batch_tokens=40", f"dataset.val_path={cases.data}")
-    assert_same(train_compiled(cases, "llama", 2, *options)[0].outcome, expected(cases, "llama", "gemma2"))
+    result, _ = train_compiled(cases, "llama", size, *options, f"train.compile={mode}")
+    assert_same(result.outcome, expected(cases, "llama", "gemma2"))
 
 
 @full

@@ -1,45 +1,25 @@
 """Masked language modelling against transformers and PEFT, one example at a time."""
 
 import functools
-import random
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from ftkit.config.objectives import MlmConfig
 from ftkit.data.example import IGNORED, MASK_LATER, Example
 from ftkit.objectives.mlm import MaskedTokenLoss
 from tests.data.tiny import byte_tokenizer
 from tests.support import oracle
-from tests.support.cases import BATCH_SIZE, STEPS, assert_same, standard_rows, write_rows
+from tests.support.cases import BATCH_SIZE, STEPS, assert_same, write_rows
 from tests.support.compiled import train_compiled
+from tests.support.losses import masked_loss, masked_rows
 from tests.support.resuming import SCHEDULE, assert_identical, auto, died_after
 from tests.support.zoo import tiny_model
 
 full = pytest.mark.full
 RECIPE = "recipe=lora_mlm_distributed"
-
-
-def masked_rows():
-    """Their labels differ from their tokens, and some have one on the first token."""
-    numbers, rows = random.Random(0), standard_rows()
-    for index, row in enumerate(rows):
-        hidden = {index % 3, *numbers.sample(range(len(row["input_ids"])), 2)}
-        row["labels"] = [token if place in hidden else -100 for place, token in enumerate(row["input_ids"])]
-        row["input_ids"] = [4 if place in hidden else token for place, token in enumerate(row["input_ids"])]
-    rows[0]["input_ids"][7] = 5  # RoBERTa's padding id
-    return rows
-
-
 ROWS = masked_rows()
-
-
-def masked_loss(model, rows):
-    counts = [sum(label != -100 for label in row["labels"]) for row in rows]
-    losses = [model(**{name: torch.tensor([values]) for name, values in row.items()}).loss for row in rows]
-    return sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
 
 
 @functools.cache
