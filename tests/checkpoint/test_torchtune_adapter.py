@@ -160,3 +160,15 @@ def test_bad_input_writes_and_runs_nothing(cases, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 2}))
     with pytest.raises(UserError, match="already exists"):
         from_torchtune([str(file), str(tmp_path), base])
+
+
+def test_neither_the_working_folder_nor_a_file_beside_the_result_is_replaced(cases, tmp_path, monkeypatch):
+    torch.save(linear("layers.0.attn.q_proj", 32, 32), file := tmp_path / "adapter_model.pt")
+    keys = [f"model.path={cases.model('llama')}", "lora.alpha=2"]
+    for name in ("here", ".out.partial", ".out.old"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(UserError, match="working folder"):
+        from_torchtune([str(file), ".", *keys])
+    from_torchtune([str(file), "../out", *keys])
+    assert {each.name for each in tmp_path.iterdir()} == {file.name, "here", ".out.partial", ".out.old", "out"}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from ftkit.cli import ls, run
+from ftkit.cli import ls, plan, run
 from ftkit.errors import UserError
 from tests.cli.test_run import TORCHRUN, start
 from tests.support import resuming
@@ -107,3 +107,18 @@ def test_a_sweep_under_torchrun(cases, tmp_path):
         assert json.loads((tmp_path / f"lora.rank={rank}/adapter/adapter_config.json").read_text())["r"] == rank
     alone = cases.train("llama", 1, "lora.init_from=null", "lora.rank=4")
     assert_same(Result(tmp_path / "lora.rank=4").outcome, alone.outcome)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [("\ndef main(run:\n", r"SyntaxError.*mine\.py, line 2"), ("\n\nimport nowhere\n", "at line 3: No module named")],
+)
+def test_a_recipe_that_does_not_load_is_named_with_its_line(own, code, message):
+    (own / "mine.py").write_text(code)
+    with pytest.raises(UserError, match=message):
+        run.main([f"recipe={own / 'mine.py'}"])
+
+
+def test_a_recipe_that_does_not_exist_is_not_planned(own):
+    with pytest.raises(UserError, match="does not exist"):
+        plan.main([f"recipe={own / 'typo.py'}", "--device-memory", "80"])

@@ -142,3 +142,8 @@ def test_a_browser_draws_the_curves(tmp_path):
     assert len(curves) == 3 and "ftkit: 2 runs" in page.texts
     xs, ys = zip(*(map(float, point.split(",")) for point in curves[0].split()), strict=True)
     assert xs[0] < xs[1] < xs[2] and ys[0] < ys[1] < ys[2]  # the loss falls
+
+
+def test_a_missing_argument_is_one_message():
+    with pytest.raises(UserError, match="See ftkit report --help"):
+        main([])

@@ -150,3 +150,15 @@ def test_a_mapping_takes_quoted_names():
     assert switches == {"a": 8, r"b\.[01]": 4}
     with pytest.raises(UserError, match="Write a mapping"):
         compose(["dataset.chat_template_kwargs={'a"])
+
+
+def test_a_typed_preset_that_the_file_overrules_is_reported(tmp_path):
+    (file := tmp_path / "config.yaml").write_text(to_yaml(compose().config))
+    (note,) = compose(["recipe=qlora_distributed", "model=smollm2_135m"], str(file)).notes
+    assert "recipe=qlora_distributed in: model.quantization." in note
+    assert not compose(["recipe=qlora_distributed", "model.quantization=nf4"], str(file)).notes
+
+
+def test_an_empty_name_for_the_file_is_no_run_with_the_defaults():
+    with pytest.raises(UserError, match="--config is empty"):
+        compose([], "")

@@ -228,3 +228,14 @@ def test_the_run_the_score_and_the_merged_model_agree(cases, figures, tmp_path, 
     merge.main([str(run.folder), str(tmp_path / "out")])
     assert found["loss"] == pytest.approx(run.column("eval_loss")[-1], rel=1e-5) and found["loss"] < found["base_loss"]
     assert found["loss"] == pytest.approx(oracle.mean_loss(oracle.load_base(tmp_path / "out"), cases.rows), rel=1e-5)
+
+
+def test_the_keys_of_another_training_do_not_reshape_the_adapter(chat, figures, tmp_path):
+    (file := tmp_path / "other.yaml").write_text("lora: {rank: 3, use_dora: true}\ndataset: {added_tokens: [<x>]}")
+    assert figures(chat.run.folder, chat.data, "--config", file) == figures(chat.run.folder, chat.data)
+
+
+def test_a_chats_input_in_another_encoding(chat, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é\n".encode("cp1252")), "utf-8"))
+    with pytest.raises(UserError, match="not utf-8 text"):
+        generate.main([str(chat.run.folder), "device=cpu"])

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import peft
 import pytest
@@ -266,3 +267,14 @@ def test_refusals(cases, merged, tmp_path):
     with pytest.raises(UserError, match="OUT is missing"):
         merge.main([str(adapter), "model.dtype=float32"])
     assert not (tmp_path / "out").exists()
+
+
+def test_a_key_is_not_taken_for_a_folder_nor_a_sweeps_folder_for_a_key(cases, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(cases.adapter("llama"), "train.epochs=2")
+    with pytest.raises(UserError, match="OUT is missing"):
+        merge.main([str(cases.adapter("llama")), "output_dir=merged"])
+    Path("train.epochs=2/ftkit.yaml").write_text("dataset: {system_prompt: Name the intent.}")
+    merge.main(["train.epochs=2", "merged"])
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["merged", "train.epochs=2"]
+    assert "system prompt 'Name the intent.'" in capsys.readouterr().err

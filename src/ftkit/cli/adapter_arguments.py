@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from ftkit.cli.arguments import ConfigParser
+from ftkit.cli.arguments import ConfigParser, is_override
 from ftkit.inference.settings import Settings, read_settings
 from ftkit.runtime import log
 
@@ -24,7 +24,7 @@ class AdapterParser(ConfigParser):
         arguments = self.parse_intermixed_args(argv)
         arguments.paths, overrides = arguments.overrides[: len(self._paths)], arguments.overrides[len(self._paths) :]
         for place, name in enumerate(self._paths):
-            if place >= len(arguments.paths) or not arguments.paths[place] or _is_override(arguments.paths[place]):
+            if place >= len(arguments.paths) or not arguments.paths[place] or is_override(arguments.paths[place]):
                 self.error(f"{name} is missing. It comes before any KEY=VALUE")
         settings = read_settings(arguments.paths[0], overrides, arguments.config, arguments.config_dir)
         for name, origin in settings.origins.items():
@@ -41,9 +41,3 @@ def at_least_one(text: str) -> int:
 
 def _shown(key: str) -> str:
     return f"{key}*" if key.endswith(".") else key
-
-
-def _is_override(word: str) -> bool:
-    """A sweep's folders have an = in their names too, but come after a slash."""
-    key, equals, _ = word.partition("=")
-    return bool(equals) and "/" not in key and key.split(".")[0] in ("model", "dataset", "train", "parallel", "device")

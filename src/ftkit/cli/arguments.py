@@ -1,9 +1,11 @@
 """The arguments that every command which takes config keys shares."""
 
 import argparse
+import os
 from typing import NoReturn
 
 from ftkit.config.compose import Composed, compose
+from ftkit.config.presets import recipe_file
 from ftkit.errors import UserError
 from ftkit.runtime import log
 
@@ -30,6 +32,13 @@ class ConfigParser(Parser):
 def compose_arguments(arguments: argparse.Namespace) -> Composed:
     world_size = getattr(arguments, "world_size", None)  # of a command that plans for other ranks than its own
     composed = compose(arguments.overrides, arguments.config, arguments.config_dir, world_size)
+    recipe_file(composed.config.recipe)  # also where the recipe is not run, since its name decides what is shown
     for note in composed.notes:
         log.info(note)
     return composed
+
+
+def is_override(word: str) -> bool:
+    """As against a path. A sweep's folders have an = in their names too."""
+    key, equals, _ = word.partition("=")
+    return bool(equals) and "/" not in key and not os.path.isdir(word)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ftkit.cli.adapter_arguments import AdapterParser, at_least_one
+from ftkit.cli.adapter_arguments import BASE_MODEL_KEYS, AdapterParser, at_least_one
 from ftkit.errors import UserError
 from ftkit.runtime import log
 
@@ -28,7 +28,8 @@ _OF_THE_PASS = ("global_batch_size", "micro_batch_tokens", "compile", "self_chec
 _KEYS = (
     *(f"dataset.{name}" for name in _OF_THE_ROWS + _OF_THE_TOKENS),
     *(f"train.{name}" for name in _OF_THE_PASS),
-    *("model.", "parallel.", "mlm.", "recipe", "seed", "device"),
+    *BASE_MODEL_KEYS,
+    *("model.attention", "parallel.", "mlm.", "recipe", "seed", "device"),
 )
 _FORMATS = {"loss": ".4f", "perplexity": ",.3f"}
 

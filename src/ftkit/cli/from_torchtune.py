@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from ftkit.cli.arguments import Parser
+from ftkit.cli.arguments import Parser, is_override
 from ftkit.config.compose import stated_layers
 from ftkit.config.layers import FIELDS, merge
 from ftkit.config.presets import read_config_file
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("words", nargs="*", metavar="OUT KEY=VALUE", help="a new file or folder, and ftkit's keys")
     parser.add_argument("--world-size", type=int, metavar="N", help="write the batch size of N devices as a number")
     arguments = parser.parse_intermixed_args(argv)
-    overrides = [word for word in arguments.words if _is_override(word)]
+    overrides = [word for word in arguments.words if is_override(word)]
     paths = [Path(word).expanduser() for word in arguments.words if word not in overrides]
     source, out = Path(arguments.source).expanduser(), paths[0] if paths else None
     if len(paths) > 1:
@@ -38,10 +38,6 @@ def main(argv: list[str]) -> None:
         parser.error("An adapter takes OUT, the folder to write, and no --world-size")
     else:
         _adapter(source, out, overrides)
-
-
-def _is_override(word: str) -> bool:
-    return "=" in word and "/" not in word.partition("=")[0]
 
 
 def _config(file: str, out: Path | None, overrides: list[str], world_size: int | None) -> None:
@@ -83,8 +79,6 @@ def _adapter(source: Path, out: Path, overrides: list[str]) -> None:
     for word in overrides:
         if word.partition("=")[0] not in _ADAPTER_KEYS:
             raise UserError(f"{word} does not apply to an adapter. These keys do: {', '.join(_ADAPTER_KEYS)}.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists. Name a new folder.")
     typed = merge(stated_layers(overrides, None, None).own)
     from ftkit.checkpoint.torchtune.adapter import convert_adapter
 

@@ -63,6 +63,8 @@ def _chat(conversation: "Conversation") -> None:
             question = input("> " if typing and sys.stdout.isatty() else "")
         except EOFError:
             return
+        except UnicodeDecodeError as error:
+            raise UserError(f"The input is not {error.encoding} text. Save it so, or set PYTHONIOENCODING.") from error
         if question.strip() == "/exit":
             return
         if question.strip() == "/new":

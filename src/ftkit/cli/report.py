@@ -1,8 +1,8 @@
 """`ftkit report`: runs side by side in one HTML page. It imports no ML library."""
 
-import argparse
 from pathlib import Path
 
+from ftkit.cli.arguments import Parser
 from ftkit.report.page import write_page
 from ftkit.report.runs import find_runs, read_run
 from ftkit.runtime import log
@@ -10,7 +10,7 @@ from ftkit.runtime import log
 
 def main(argv: list[str]) -> None:
     description = "Compare runs in one HTML page that needs no network. They need not have finished."
-    parser = argparse.ArgumentParser("ftkit report", description=description)
+    parser = Parser("ftkit report", description=description)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or one with runs in it, as a sweep's")
     parser.add_argument("-o", "--output", default="report.html", metavar="FILE", help="default: report.html")
     arguments = parser.parse_intermixed_args(argv)

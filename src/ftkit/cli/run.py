@@ -4,16 +4,17 @@ import argparse
 import importlib.util
 import shlex
 import sys
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ftkit.cli.arguments import ConfigParser, compose_arguments
 from ftkit.config.compose import Composed, to_yaml
-from ftkit.config.presets import BUNDLED
+from ftkit.config.presets import BUNDLED, recipe_file
 from ftkit.config.reference import help_text
 from ftkit.config.sweep import compose_sweep
-from ftkit.errors import UserError, nearest
+from ftkit.errors import UserError
 from ftkit.runtime import log
 
 
@@ -38,7 +39,7 @@ def _sweep(arguments: argparse.Namespace) -> None:
         _print("---\n".join(to_yaml(trial.composed.config) for trial in trials))
         return
     for trial in trials:
-        _recipe_file(trial.composed.config.recipe)
+        recipe_file(trial.composed.config.recipe)
     from ftkit.cli.sweep_checks import check_trials
 
     check_trials(trials)
@@ -57,7 +58,7 @@ def _print(text: str) -> None:
 
 
 def run_recipe(composed: Composed) -> None:
-    file = _recipe_file(composed.config.recipe)
+    file = recipe_file(composed.config.recipe)
     # torch comes in only now, so that help and mistakes in the config answer at once.
     from ftkit.train.reporting import show_settings
     from ftkit.train.run import start_run
@@ -68,22 +69,20 @@ def run_recipe(composed: Composed) -> None:
         recipe(run)
 
 
-def _recipe_file(name: str) -> Path:
-    own = name.endswith(".py")
-    file = Path(name).expanduser() if own else BUNDLED / "recipes" / f"{name}.py"
-    if not file.is_file():
-        bundled = [each.stem for each in (BUNDLED / "recipes").glob("*.py")]
-        raise UserError(f"recipe={name} does not exist. {'Check the path.' if own else nearest(name, bundled)}")
-    return file
-
-
 def _load_recipe(file: Path) -> Callable[[Any], None]:
     spec = importlib.util.spec_from_file_location(f"ftkit_recipe_{file.stem}", file)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     if (beside := str(file.resolve().parent)) not in sys.path and not file.is_relative_to(BUNDLED / "recipes"):
         sys.path.append(beside)  # last, so that a file there cannot hide a library
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        if isinstance(error, UserError) or file.is_relative_to(BUNDLED / "recipes"):
+            raise
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        where = f" at line {lines[-1]}" if lines else ""  # a SyntaxError names its own
+        raise UserError(f"Cannot load recipe={file}: {type(error).__name__}{where}: {error}") from error
     if not callable(recipe := getattr(module, "main", None)):
         raise UserError(f"recipe={file} must define main(run), as {BUNDLED / 'recipes/lora_distributed.py'} does.")
     return recipe

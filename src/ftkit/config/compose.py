@@ -52,7 +52,8 @@ def compose(
 
 def stated_layers(overrides: Sequence[str], config_file: str | None, config_dir: str | None) -> Stated:
     chosen, typed = parse_overrides(list(overrides))
-    from_file, notes = _read_file(config_file, [name for name, _ in typed]) if config_file else ({}, ())
+    from_file, notes = ({}, ()) if config_file is None else _read_file(config_file, [name for name, _ in typed])
+    typed_presets = [f"{group}={name}" for group, name in chosen.items()]
     in_file = {group: from_file.pop(group) for group in GROUPS if isinstance(from_file.get(group), str)}
     names_recipe = "recipe" in in_file | chosen
     chosen = {"recipe": Config.recipe} | in_file | chosen
@@ -61,11 +62,10 @@ def stated_layers(overrides: Sequence[str], config_file: str | None, config_dir:
         return [_preset_layer(group, chosen[group], config_dir) for group in groups if group in chosen]
 
     brought = presets("model", "recipe")
-    own = [
-        *presets("dataset", "parallel"),
-        (f"--config {config_file}", dict(flatten(from_file))),
-        ("command line", dict(pair for name, value in typed for pair in flatten({name: value}))),
-    ]
+    file_keys, typed_keys = dict(flatten(from_file)), dict(pair for key, own in typed for pair in flatten({key: own}))
+    own = [*presets("dataset", "parallel"), (f"--config {config_file}", file_keys), ("command line", typed_keys)]
+    for origin, keys in (layer for layer in (*brought, *own) if layer[0] in typed_presets):
+        notes += _shadowed(origin, {name: keys[name] for name in keys if name not in typed_keys}, file_keys)
     names_data = any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own)
     if names_data:
         brought = [(origin, without(keys, _DATA_SOURCE)) for origin, keys in brought]
@@ -78,6 +78,8 @@ def to_yaml(config: Config) -> str:
 
 
 def _read_file(path: str, typed: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
+    if not path:
+        raise UserError("--config is empty. Name a YAML file, or leave it out.")
     content = read_config_file(path)
     if not is_torchtune(content):
         return content, ()
@@ -88,6 +90,13 @@ def _read_file(path: str, typed: list[str]) -> tuple[dict[str, Any], tuple[str, 
                 f"{name} is torchtune's key, and overrides are ftkit's. Use {converted.counterparts[name]}."
             )
     return converted.keys, converted.notes
+
+
+def _shadowed(preset: str, keys: dict[str, Any], file_keys: dict[str, Any]) -> tuple[str, ...]:
+    """A run's config.yaml and a torchtune file set nearly every key, which leaves a typed preset little to do."""
+    if not (lost := [name for name, value in keys.items() if file_keys.get(name, value) != value]):
+        return ()
+    return (f"--config wins over {preset} in: {', '.join(lost)}. To change such a key, type it as KEY=VALUE.",)
 
 
 def _recipe_to_resume(stated: Stated) -> str | None:

@@ -30,6 +30,15 @@ def preset_files(group: str, config_dir: str | None = None) -> dict[str, Path]:
     return {name: files[name] for name in sorted(files) if not name.startswith(("_", "."))}
 
 
+def recipe_file(name: str) -> Path:
+    own = name.endswith(".py")
+    file = Path(name).expanduser() if own else BUNDLED / "recipes" / f"{name}.py"
+    if not file.is_file():
+        bundled = [each.stem for each in (BUNDLED / "recipes").glob("*.py")]
+        raise UserError(f"recipe={name} does not exist. {'Check the path.' if own else nearest(name, bundled)}")
+    return file
+
+
 def own_recipe_file(name: str, config_dir: str | None) -> Path | None:
     """`recipe/NAME.py` in the user's folder."""
     if config_dir is None or name not in preset_files("recipe", config_dir):
@@ -69,9 +78,9 @@ def read_config_file(path: str) -> dict[str, Any]:
         with open(Path(path).expanduser(), "rb") as file:
             content = OmegaConf.load(file)
     except (OSError, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise UserError(f"Cannot read --config {path}: {error}") from error
+        raise UserError(f"Cannot read the config file {path}: {error}") from error
     if not isinstance(content, DictConfig):
-        raise UserError(f"--config {path} must hold keys and their values, not a list.")
+        raise UserError(f"The config file {path} must hold keys and their values, not a list.")
     return _plain(content)
 
 

@@ -2,16 +2,14 @@
 
 import json
 import math
-import os
 import shutil
-import tempfile
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from ftkit.checkpoint import folders
+from ftkit.checkpoint.new_folder import new_folder, refuse_taken
+from ftkit.config.dataset import DatasetConfig
 from ftkit.data.tokenizer import load_tokenizer
 from ftkit.errors import UserError
 from ftkit.inference.adaptation import read_adaptation
@@ -37,36 +35,26 @@ def merge(settings: Settings, out: Path) -> None:
         log.info(f"Its weights are rounded to {model.quantization} first. model.quantization=null leaves that out.")
     if adaptation.unties:
         log.info("The adapter treats the embeddings and the output head differently, so they are no longer tied.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
+    with new_folder(out) as folder:
         _check_room(out, merged, dtype)
-        with tempfile.TemporaryDirectory(prefix=f".{out.name[:100]}.partial-", dir=out.parent) as scratch:
-            whole = Path(scratch) / "model"
-            (folder := folders.aside(whole)).mkdir()
-            write_tokenizer_and_rest(folder, merged.stored.folder, settings, tokenizer)
-            write_config(folder, merged, model.dtype, unpacked=bool(layout.unpacked))
-            _write_weights(folder, layout.shards())
-            folders.commit(whole)
-            whole.rename(out)  # it fails if anything has appeared in `out` meanwhile
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {out}: {error}") from error
+        write_tokenizer_and_rest(folder, merged.stored.folder, settings, tokenizer)
+        write_config(folder, merged, model.dtype, unpacked=bool(layout.unpacked))
+        _write_weights(folder, layout.shards())
     if merged.rounding > _NOTABLE_ROUNDING:
         log.warn(
             f"The adapter's update is so small that rounding the weights changed it by {merged.rounding:.0%}. "
             "Merge with model.dtype=float32 to keep all of it, or serve the adapter unmerged."
         )
     log.info(f"The merged model is in {out}")
+    _show_what_clients_send(settings.config.dataset)
 
 
-def refuse_taken(out: Path) -> None:
-    try:
-        taken = os.path.lexists(out) and (not out.is_dir() or any(out.iterdir()))
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error}") from error
-    if taken:
-        raise UserError(f"{out} already exists, and is never overwritten. Name a new folder.")
-    if os.path.ismount(out) or out == Path.cwd():
-        raise UserError(f"{out} is in use as a mount point or the working folder. Name a new folder inside it.")
+def _show_what_clients_send(dataset: DatasetConfig) -> None:
+    """A model's files have no place for these, and without them it answers worse, with no error."""
+    if dataset.system_prompt:
+        log.info(f"It was trained with the system prompt {dataset.system_prompt!r}. Send that with each request.")
+    if switches := dataset.chat_template_kwargs:
+        log.info(f"It was trained with the template's switches {json.dumps(switches)}. Send them with each request.")
 
 
 def _check_room(out: Path, merged: MergedWeights, dtype: torch.dtype | None) -> None:

@@ -12,6 +12,7 @@ from ftkit.config.adapter_defaults import SETTINGS_FILE, TRAINED_ON_KEYS, find_a
 from ftkit.config.compose import compose
 from ftkit.config.dataset import ColumnsConfig, DatasetConfig
 from ftkit.config.decode import decode
+from ftkit.config.layers import escape
 from ftkit.config.manifest import MANIFEST_FILE, checkpoints_in, read_manifest
 from ftkit.config.presets import read_config_file
 from ftkit.config.schema import Config
@@ -46,12 +47,20 @@ def read_settings(
     adapter: str, overrides: Sequence[str] = (), config_file: str | None = None, config_dir: str | None = None
 ) -> Settings:
     folder = _adapter_folder(adapter)
-    literal = str(folder).replace("${", "\\${")
-    composed = compose([*overrides, "resume=null", f"lora.init_from={literal}"], config_file, config_dir)
+    adapter_key = f"lora.init_from={escape(str(folder))}"
+    composed = compose([*overrides, "resume=null", adapter_key], config_file, config_dir)
     if "model.path" not in composed.origins:
         raise UserError(f"{folder / 'adapter_config.json'} does not name its base model. Set model.path.")
     origins = {name: origin for name, origin in composed.origins.items() if name not in ("resume", "lora.init_from")}
-    return Settings(folder, composed.config, origins, _trained_on(folder))
+    return Settings(folder, _shaped_like(compose([adapter_key]).config, composed.config), origins, _trained_on(folder))
+
+
+def _shaped_like(adapter: Config, config: Config) -> Config:
+    """What was trained is the adapter's to say. A preset or a file may hold the keys of another training."""
+    towers = {name: getattr(adapter.model, name) for name in ("vision_encoder", "projector")}
+    model = dataclasses.replace(config.model, **towers)
+    dataset = dataclasses.replace(config.dataset, added_tokens=adapter.dataset.added_tokens)
+    return dataclasses.replace(config, lora=adapter.lora, model=model, dataset=dataset)
 
 
 def _adapter_folder(path: str) -> Path:

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ftkit.adapters.peft_format import PREFIX
-from ftkit.checkpoint import folders
+from ftkit.checkpoint.new_folder import new_folder, refuse_taken
 from ftkit.checkpoint.stored_weights import StoredWeights
 from ftkit.checkpoint.torchtune.layers import REORDERED, Place, place_of
 from ftkit.checkpoint.torchtune.saved import Saved, read_saved
@@ -37,6 +37,7 @@ Parts = list[tuple[Place, Factors]]  # all that lie in one of transformers' laye
 
 def convert_adapter(source: Path, out: Path, base: ModelConfig | None, alpha: float | None) -> None:
     """`base` and `alpha` replace what the files around the adapter say."""
+    refuse_taken(out := out.resolve())
     saved = read_saved(source)
     if (alpha := alpha or saved.alpha) is None:
         raise UserError(f"No file beside {saved.file} gives the run's lora_alpha. Add it, as in lora.alpha=16.")
@@ -190,16 +191,8 @@ def _peft_config(
 
 
 def _write(out: Path, tensors: dict[str, Tensor], config: dict[str, Any]) -> None:
-    out = out.resolve()
-    aside = folders.aside(out)
-    try:
-        aside.mkdir(parents=True, exist_ok=True)
-        (settings := aside / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted) + "\n")
+    with new_folder(out) as folder:
+        (settings := folder / "adapter_config.json").write_text(json.dumps(config, indent=2, default=sorted) + "\n")
         stored = {PREFIX + key: tensor.contiguous() for key, tensor in tensors.items()}
-        save_file(stored, aside / WEIGHTS_FILE, metadata={"format": "pt"})
-        (aside / WEIGHTS_FILE).chmod(settings.stat().st_mode)  # safetensors ignores the umask
-        folders.commit(out)
-    except OSError as error:
-        raise UserError(f"Cannot write {out}: {error}") from error
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        save_file(stored, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        shutil.copymode(settings, folder / WEIGHTS_FILE)  # safetensors ignores the umask
