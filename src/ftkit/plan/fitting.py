@@ -13,7 +13,7 @@ from ftkit.runtime.device import GIB
 
 _USABLE = 0.85  # the rest goes to fragmentation and the runtime
 _MOST_TOKENS = 2**31
-_CPU_TOKENS = 512  # a CPU's matmuls are no faster on more
+_CPU_TOKENS = {4: 512, 2: 1024}  # by the bytes of an activation: a CPU's matmuls are no faster on more
 _BUSY_TOKENS = 4096  # an accelerator's are, up to about here
 
 
@@ -63,7 +63,8 @@ def fit(
         useful, least = share, max(work.longest, min(share, _BUSY_TOKENS))
     else:
         # A long prefix is worth holding once for many examples, and its branches are short.
-        useful = max(_CPU_TOKENS * layout.cp, min(share, int(work.mean_length * (1 - distinct)) + _CPU_TOKENS))
+        enough_tokens = _CPU_TOKENS[memory.element]
+        useful = max(enough_tokens * layout.cp, min(share, int(work.mean_length * (1 - distinct)) + enough_tokens))
         least = work.longest
 
     recomputation: Recomputation

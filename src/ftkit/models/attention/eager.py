@@ -3,8 +3,7 @@
 It is one operator to the compiler, which therefore never sees how many examples a micro-batch has.
 """
 
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +11,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
+from ftkit.models.attention.blocks import Block, blocks, most_queries
 from ftkit.models.attention.spans import Reach, Scores, Situation, Spans, index_spans
-
-# Short blocks skip most of the masked half of the scores, and stay in a CPU's cache.
-_CPU_QUERIES, _ACCELERATOR_QUERIES = 64, 512
 
 
 def prepare(situation: Situation, reach: Reach) -> Spans:
@@ -28,21 +25,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scores: Scor
     seed = torch.randint(2**62, (), device="cpu") if scores.dropout else None  # the backward pass draws the same masks
     settings = (scores.scale, scores.window, scores.softcap, scores.both_ways, scores.dropout)
     return eager_attention(query, key, value, scores.sinks, *ends, seed, *settings)[0]
-
-
-def _blocks(
-    query_ends: Tensor, key_ends: Tensor, window: int | None, both_ways: bool, on_cpu: bool
-) -> Iterator[tuple[slice, slice, int]]:
-    """Queries, their keys, and how many of those come after the last query."""
-    step = _CPU_QUERIES if on_cpu and not (both_ways and window is None) else _ACCELERATOR_QUERIES
-    bounds = zip(itertools.pairwise(query_ends.tolist()), itertools.pairwise(key_ends.tolist()), strict=True)
-    for (first, last), (first_key, last_key) in bounds:
-        shift = last_key - last
-        for start in range(first, last, step):
-            stop = min(last, start + step)
-            oldest = first_key if window is None else max(first_key, start + shift - window + 1)
-            ahead = min(last - stop, (window or last + 1) - 1) if both_ways else 0
-            yield slice(start, stop), slice(oldest, stop + shift + ahead), ahead
 
 
 def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
@@ -62,24 +44,37 @@ def _keys(tensor: Tensor, index: Tensor | None) -> Tensor:
 
 class _Scorer:
     def __init__(self, device: torch.device, window: int | None, softcap: float | None, both_ways: bool) -> None:
-        side = _CPU_QUERIES if device.type == "cpu" else _ACCELERATOR_QUERIES
+        side = most_queries(device.type == "cpu")
         self.future = torch.full((side, side), -torch.inf, device=device).triu_(1)
         self.window, self.softcap = window, softcap
         self.foresight = 0 if not both_ways else None if window is None else window - 1
 
-    def __call__(self, query: Tensor, key: Tensor, ahead: int) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, query: Tensor, key: Tensor, block: Block) -> tuple[Tensor, Tensor | None]:
         """Masked scores [key heads, queries × heads of each, keys], and the slope of the cap."""
-        count, keys = query.shape[1], key.shape[1]
+        count, keys, ahead = query.shape[1], key.shape[1], block.ahead
         scores, slope = query.flatten(1, 2) @ key.mT, None
         if self.softcap is not None:
             slope = 1 - scores.div_(self.softcap).tanh_().square()
             scores.mul_(self.softcap)
         grid = scores.unflatten(1, (count, -1))
+        if block.joined:
+            grid += self._apart(block)[:, None]
+            return scores, slope
         if self.foresight is not None and (unseen := count + ahead - self.foresight) > 0:
             grid[..., keys - unseen :] += self.future[:count, None, :unseen]
         if self.window is not None and (expired := keys - ahead - self.window) > 0:
             grid[:, count - expired :, :, :expired] += self.future.t()[1 : expired + 1, None, :expired]
         return scores, slope
+
+    def _apart(self, block: Block) -> Tensor:
+        """The mask of a block of several spans. Each sees its own keys only."""
+        mask = self.future.new_full((block.queries, block.keys), -torch.inf)
+        row = column = 0
+        for queries, keys in block.joined:
+            own = mask[row : row + queries, column : column + keys]
+            own.triu_(keys - queries + 1 if self.foresight == 0 else keys)
+            row, column = row + queries, column + keys
+        return mask
 
 
 def _dropout(seed: Tensor | None, rate: float, device: torch.device) -> Callable[[Tensor], Tensor]:
@@ -109,8 +104,9 @@ def eager_attention(
     k, v = _keys(key, key_index), _keys(value, key_index)
     output, kept = q.new_empty(*q.shape[:3], v.shape[2]), q.new_ones(*q.shape[:3], 1)
     score, draw = _Scorer(q.device, window, softcap, both_ways), _dropout(seed, dropout, q.device)
-    for rows, columns, ahead in _blocks(query_ends, key_ends, window, both_ways, q.is_cpu):
-        scores, _ = score(q[:, rows], k[:, columns], ahead)
+    for block in blocks(query_ends, key_ends, window, both_ways, q.is_cpu):
+        rows, columns = block.rows, block.columns
+        scores, _ = score(q[:, rows], k[:, columns], block)
         weights = scores.softmax(-1).mul_(draw(scores)) if dropout else scores.softmax(-1)
         output[:, rows] = (weights @ v[:, columns]).view_as(output[:, rows])
         if sinks is not None:
@@ -141,8 +137,9 @@ def _gradients(
     grad = _by_key_head(grad, key.shape[1]).mul_(kept)
     grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
     score, draw = _Scorer(q.device, window, softcap, both_ways), _dropout(seed, dropout, q.device)
-    for rows, columns, ahead in _blocks(query_ends, key_ends, window, both_ways, q.is_cpu):
-        scores, slope = score(q[:, rows], k[:, columns], ahead)
+    for block in blocks(query_ends, key_ends, window, both_ways, q.is_cpu):
+        rows, columns = block.rows, block.columns
+        scores, slope = score(q[:, rows], k[:, columns], block)
         weights, grad_output = scores.softmax(-1), grad[:, rows].flatten(1, 2)
         applied = draw(scores).mul_(weights) if dropout else weights
         grad_v[:, columns] += applied.mT @ grad_output
@@ -188,8 +185,7 @@ eager_attention.register_autograd(_backward, setup_context=_save)
 def _matmul_flops(query: Tensor, query_ends: Tensor, key_ends: Tensor, window: int | None, both_ways: bool) -> int:
     if is_fake(query):  # the compiler, weighing what to recompute, does not know the spans
         return 0
-    blocks = _blocks(query_ends, key_ends, window, both_ways, query.is_cpu)
-    pairs = sum((rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns, _ in blocks)
+    pairs = sum(each.queries * each.keys for each in blocks(query_ends, key_ends, window, both_ways, query.is_cpu))
     return int(2 * pairs * query.shape[1] * query.shape[2])
 
 
