@@ -7,9 +7,8 @@ dataset:
     prompt: text
     completion: category
   system_prompt: Name the intent.
+  chat_template: builtin:bare  # a chat's headings would be a quarter of the work
   val_fraction: 0.03
-lora:
-  rank: 32
 optimizer:
   lr: 1.5e-3
 lr_scheduler:

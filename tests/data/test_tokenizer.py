@@ -61,3 +61,12 @@ def test_default_model_on_the_sample(pipeline):
     pipeline.tokenizer = load_tokenizer(config)
     first = pipeline.show(prepare_data(config, pipeline.tokenizer).train)[0]
     assert first.endswith("assistant\n⟦Ahoy, matey! Tokyo be the capital of Japan. Fair winds to ye!<|im_end|>⟧\n")
+
+
+def test_the_bare_template_writes_no_headings(pipeline):
+    write_model(pipeline.model, byte_tokenizer())
+    file = pipeline.write('{"prompt": "Six?", "completion": "6"}', "rows.jsonl")
+    config = pipeline.config(path=str(file), chat_template="builtin:bare", system_prompt="Count.")
+    tokenizer = pipeline.tokenizer = load_tokenizer(config)
+    shown = pipeline.show(prepare_data(config, tokenizer).train)
+    assert shown == [f"{tokenizer.bos_token or ''}Count.\nSix?\n⟦6{tokenizer.eos_token}⟧"]

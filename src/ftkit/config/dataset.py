@@ -59,7 +59,7 @@ class DatasetConfig:
     format: Format = key("auto", "Shape of the rows; `auto` reads it from the columns")
     columns: ColumnsConfig = field(default_factory=ColumnsConfig)
     system_prompt: str | None = key(None, "Put before each chat that has none")
-    chat_template: str | None = key(None, "Jinja file to use instead of the model's template")
+    chat_template: str | None = key(None, "Jinja file to use instead of the model's template, or `builtin:bare`")
     chat_template_kwargs: dict[str, Any] = mapping_key("The template's switches, such as `enable_thinking`")
     added_tokens: tuple[str, ...] = key((), "New special tokens; their embeddings are trained")
     max_seq_len: int | None = key(None, "Longest example; null is 4,096 or the model's limit", at_least=2)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ftkit.config.adapter_defaults import find_adapter
 from ftkit.config.schema import Config
+from ftkit.data.chat.template import BARE_TEMPLATE
 from ftkit.errors import UserError
 from ftkit.runtime.hub import model_folder
 
@@ -48,6 +49,8 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _read_template(path: str) -> str:
+    if path == "builtin:bare":
+        return BARE_TEMPLATE
     if "{{" in path or "{%" in path:
         raise UserError("dataset.chat_template takes the path of a file. Save the template in one, and name that.")
     try:

@@ -15,6 +15,12 @@ from ftkit.errors import UserError
 
 Tools = list[dict[str, Any]] | None
 
+# The fewest tokens around a message, for short examples of which a model's own headings would be a large part.
+BARE_TEMPLATE = (
+    "{{ bos_token or '' }}{% for message in messages %}{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
+)
+
 # For a base model. It writes only tokens that the model has seen, so no embedding needs training.
 DEFAULT_TEMPLATE = """\
 {{- bos_token if bos_token is defined else '' }}
