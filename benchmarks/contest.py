@@ -34,6 +34,7 @@ class Work:
 class Contender:
     tool: str  # ftkit, or a file in peers/
     settings: str = ""  # KEY=VALUE words
+    ranks: int = 1  # for ftkit
 
     def __str__(self) -> str:
         return f"{self.tool} {self.settings}".strip()
@@ -57,13 +58,22 @@ class Contender:
             "lr_scheduler.warmup_steps": 0,
             "output_dir": folder,
         }
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={self.ranks}"]
         return [
             sys.executable,
+            *(launcher if self.ranks > 1 else []),
             "-m",
             "ftkit.run",
             *(f"{key}={value}" for key, value in keys.items()),
             *self.settings.split(),
         ]
+
+
+def write_tokenised(model: str, data: str, file: Path) -> None:
+    """So that every contender gets the same tokens and labels."""
+    with open(file, "w") as rows:
+        keys = (f"model.path={model}", f"dataset.path={data}")
+        subprocess.run([sys.executable, "-m", "ftkit.cli.main", "data", *keys, "--json"], stdout=rows, check=True)
 
 
 @dataclass(frozen=True)

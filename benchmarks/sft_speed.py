@@ -7,12 +7,10 @@ torchtune takes part if it is installed (torchtune==0.6.1 with torchao==0.15.0) 
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from contest import Work, compare, parse
+from contest import Work, compare, parse, write_tokenised
 
 CPU = {
     "ftkit": ["", "train.compile=true"],
@@ -37,9 +35,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments, ours, peers = parse(parser, CPU, GPU)
     with tempfile.TemporaryDirectory() as scratch:
-        with open(rows := Path(scratch) / "rows.jsonl", "w") as file:
-            keys = (f"model.path={arguments.model}", f"dataset.path={arguments.data}")
-            subprocess.run([sys.executable, "-m", "ftkit.cli.main", "data", *keys, "--json"], stdout=file, check=True)
+        write_tokenised(arguments.model, arguments.data, rows := Path(scratch) / "rows.jsonl")
         work = Work(arguments.model, rows, arguments.dtype, arguments.batch_size, arguments.steps)
         compare(ours, peers, work, arguments.rounds)
 

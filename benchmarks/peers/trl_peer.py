@@ -1,10 +1,14 @@
-"""TRL's SFTTrainer with PEFT."""
+"""TRL's SFTTrainer with PEFT. With `adapter=DIR`, it starts from that adapter and saves the last one."""
+
+import contextlib
 
 import datasets
+import peft
 import transformers
 import trl
 from job import Job
 from trainer import Timer, load, lora_config, training_arguments
+from widening import WidenedMatmuls
 
 
 def main() -> None:
@@ -18,7 +22,13 @@ def main() -> None:
     )
     model, lora = load(job, transformers.AutoModelForCausalLM), lora_config(job, task_type="CAUSAL_LM")
     rows = datasets.Dataset.from_list([{name: row[name] for name in ("input_ids", "labels")} for row in job.rows])
-    trl.SFTTrainer(model, arguments, train_dataset=rows, peft_config=lora, callbacks=[Timer(job)]).train()
+    if first := job.settings.get("adapter"):
+        model, lora = peft.PeftModel.from_pretrained(model, first, is_trainable=True), None
+    trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, peft_config=lora, callbacks=[Timer(job)])
+    with WidenedMatmuls() if "widen" in job.settings else contextlib.nullcontext():
+        trainer.train()
+    if first:
+        trainer.model.save_pretrained(f"{job.settings['folder']}/adapter")
 
 
 if __name__ == "__main__":
