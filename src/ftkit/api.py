@@ -21,7 +21,7 @@ from ftkit.errors import UserError
 from ftkit.models.description import describe_model
 from ftkit.objectives.sft import NextTokenLoss, supervised_tokens
 from ftkit.plan.workload import Workload, added_token_ids
-from ftkit.runtime.device import keep_freed_memory
+from ftkit.runtime.device import accelerator_count, keep_freed_memory
 from ftkit.runtime.seeds import derive_seed
 from ftkit.runtime.shards import gather_whole
 from ftkit.runtime.world import join_world
@@ -77,7 +77,8 @@ class LoraModel:
         examples, progress, optimizer = self._examples(rows), self._state.progress, self.config.optimizer
         if len(examples) > self.config.train.global_batch_size:
             raise UserError(f"The step has {len(examples)} rows. Set train.global_batch_size to that or more.")
-        with torch.random.fork_rng():  # the caller's own draws go on as they would have
+        # The caller's own draws go on as they would have. Seeding reaches every device.
+        with torch.random.fork_rng(devices=range(accelerator_count())):
             torch.manual_seed(derive_seed(self.config.seed, "dropout", progress.step, self.rank))
             result = self._stepper.gradients(dict(enumerate(examples)))
         if not result.finite:

@@ -115,7 +115,7 @@ def quantised_layers(found: Candidates, modules_to_save: Sequence[str] = ()) -> 
 
 def require_bitsandbytes() -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise UserError("model.quantization=nf4 needs bitsandbytes. In ftkit's folder, run: pip install '.[qlora]'")
+        raise UserError("model.quantization=nf4 needs bitsandbytes. Run: pip install 'ftkit[qlora]'")
 
 
 def _lies_in(path: str, name: str) -> bool:

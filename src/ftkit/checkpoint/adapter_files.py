@@ -51,6 +51,13 @@ def read_adapter(path: str, lora: LoraConfig) -> StoredAdapter:
                 f"The adapter in {folder} has lora.{key}={stored}, and this run sets {ours}, which would change what "
                 f"it computes. Leave lora.{key} out."
             )
+    tensors = read_tensors(folder)
+    frozen = [key for key in tensors if key.endswith((".base_layer.weight", ".base_layer.bias"))]
+    base = {key.removeprefix(PREFIX).replace(".base_layer", ""): tensors.pop(key) for key in frozen}
+    return StoredAdapter(str(folder), tensors, base)
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
     if not (folder / WEIGHTS_FILE).is_file():
         raise UserError(f"{folder} has no {WEIGHTS_FILE}. ftkit reads no pickled adapters: save it with safetensors.")
     try:
@@ -58,9 +65,7 @@ def read_adapter(path: str, lora: LoraConfig) -> StoredAdapter:
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read {folder / WEIGHTS_FILE}: {error}") from error
     _refuse_non_finite(tensors, f"The adapter in {folder} is damaged")
-    frozen = [key for key in tensors if key.endswith((".base_layer.weight", ".base_layer.bias"))]
-    base = {key.removeprefix(PREFIX).replace(".base_layer", ""): tensors.pop(key) for key in frozen}
-    return StoredAdapter(str(folder), tensors, base)
+    return tensors
 
 
 def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[str, bytes]:

@@ -19,7 +19,7 @@ from ftkit.models.vocabulary import VocabularyTable
 from ftkit.runtime.shards import Box, fill, local, local_box
 
 _READ_ELEMENTS = 2**20  # at a time, or one row if that is more
-_AVERAGED_ROWS = 4096
+AVERAGED_ROWS = 4096
 
 Ties = Mapping[str, list[str]]  # as `anatomy.tied_names` gives them, before any are parted
 _NO_TIES: Ties = MappingProxyType({})
@@ -141,7 +141,7 @@ def start_trained_tokens(model: nn.Module, weights: Weights, ties: Ties = _NO_TI
         if not isinstance(table, VocabularyTable) or (table.trained is None and table.size == table.stored_size):
             continue
         name = _stored_alias(ties.get(f"{path}.weight", [f"{path}.weight"]), weights)
-        average = weights.read(name, (slice(0, min(table.stored_size, _AVERAGED_ROWS)),)).float().mean(0)
+        average = weights.read(name, (slice(0, min(table.stored_size, AVERAGED_ROWS)),)).float().mean(0)
         if table.trained is None:
             local(table.weight)[max(0, table.stored_size - local_box(table.weight)[0].start) :] = average
             continue

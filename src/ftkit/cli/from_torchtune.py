@@ -80,6 +80,8 @@ def _adapter(source: Path, out: Path, overrides: list[str]) -> None:
         if word.partition("=")[0] not in _ADAPTER_KEYS:
             raise UserError(f"{word} does not apply to an adapter. These keys do: {', '.join(_ADAPTER_KEYS)}.")
     typed = merge(stated_layers(overrides, None, None).own)
+    if "model.revision" in typed.origins and "model.path" not in typed.origins:
+        raise UserError("model.revision needs model.path.")
     from ftkit.checkpoint.torchtune.adapter import convert_adapter
 
     model = typed.config.model if "model.path" in typed.origins else None

@@ -4,6 +4,7 @@ import json
 import math
 
 from ftkit.cli.arguments import ConfigParser
+from ftkit.config.compose import compose
 from ftkit.errors import UserError
 
 _EXAMPLE = "example:\n  ftkit plan model=llama4_scout --world-size 8 --device-memory 80"
@@ -21,10 +22,15 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--world-size {size} is not a number of ranks from 1 to {_MOST_RANKS:,}.")
     if memory is not None and not 0 < memory < math.inf:
         raise UserError(f"--device-memory {memory:g} is not a size. Give one rank's memory in GiB, such as 80.")
+    if composed.origins.get("parallel.dp_replicate") == "parallel=hsdp":
+        raise UserError("parallel=hsdp takes the nodes from torchrun. To plan it, add parallel.dp_replicate=NODES.")
     # torch comes in only now, so that help and mistakes in the config answer at once.
     from ftkit.forecast.display import as_json, as_text
     from ftkit.forecast.forecast import forecast
     from ftkit.forecast.job import describe_job, imagined_world
 
-    answer = forecast(describe_job(composed.config, imagined_world(composed.config.device, size, memory)))
+    world = imagined_world(composed.config.device, size, memory)
+    # A batch size that is given for each device depends on the number of ranks, which is known only now.
+    config = compose(arguments.overrides, arguments.config, arguments.config_dir, world.size).config
+    answer = forecast(describe_job(config, world))
     print(json.dumps(as_json(answer)) if arguments.json else as_text(answer))

@@ -15,10 +15,15 @@ def main(argv: list[str]) -> None:
     from ftkit.data.tokenizer import load_tokenizer
     from ftkit.models.description import describe_model
     from ftkit.runtime.hub import model_folder
+    from ftkit.train.teacher import teacher_config
 
-    model = describe_model(config.model)
+    model = describe_model(config.model, masked=recipe_options(config)["masked"])
     # A fault in the data shows before the long download.
     report(prepare_data(config, load_tokenizer(config), **recipe_options(config)))
     weights = StoredWeights(model_folder(config.model, weights=True), model)  # it refuses files that do not fit
     log.info(f"The model is in {weights.folder}")
+    if config.kd.teacher:
+        teacher = teacher_config(config).model
+        weights = StoredWeights(model_folder(teacher, weights=True), describe_model(teacher))
+        log.info(f"The teacher is in {weights.folder}")
     log.info(f"The tokenised data is in {cache_folder() / 'data'}")

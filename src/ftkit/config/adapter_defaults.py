@@ -15,7 +15,8 @@ SETTINGS_FILE = "ftkit.yaml"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PROJECTOR = re.compile("projector|connector|merger")  # in the path of the layers between two towers
 SAVED_DATASET_KEYS = ("system_prompt", "chat_template_kwargs", "added_tokens")
-TRAINED_ON_KEYS = ("format", "columns", "train_on", "max_seq_len")  # of `dataset`; for scoring, never inherited
+# Of `dataset`; for scoring, never inherited.
+TRAINED_ON_KEYS = ("format", "columns", "train_on", "max_seq_len", "split_turns")
 
 _FROM_PEFT = {
     "base_model_name_or_path": "model.path",

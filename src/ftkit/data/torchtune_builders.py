@@ -87,7 +87,7 @@ def _build(source: Source, arguments: dict[str, Any]) -> Any:
     except ImportError as error:
         raise UserError(
             f"{source.path_key}={source.path} needs torchtune ({' '.join(str(error).split())}). "
-            "Run `pip install '.[torchtune]'` in ftkit's folder."
+            "Run: pip install 'ftkit[torchtune]'"
         ) from error
     try:
         return getattr(datasets, str(source.builder))(None, **arguments)

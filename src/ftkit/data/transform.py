@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -81,13 +83,23 @@ def _own_files(module: ModuleType) -> list[Path]:
     first = Path(str(module.__file__))
     files, waiting = [first], [module]
     while waiting:
-        for value in list(vars(waiting.pop()).values()):
+        own = waiting.pop()
+        for value in [*vars(own).values(), *map(sys.modules.get, _imported_from(own))]:
             used = inspect.getmodule(value) if inspect.ismodule(value) or callable(value) else None
             file = Path(getattr(used, "__file__", None) or first)
             if used and file not in files and file.is_relative_to(first.parent) and "site-packages" not in file.parts:
                 files.append(file)
                 waiting.append(used)
     return [file for file in files if file.is_file()]
+
+
+def _imported_from(module: ModuleType) -> list[str]:
+    """A constant that is imported by name does not say where it came from."""
+    file = Path(str(module.__file__))
+    text = file.read_text(errors="replace") if file.suffix == ".py" and file.is_file() else ""
+    names = re.findall(r"^\s*from\s+([\w.]+)\s+import", text, re.MULTILINE)
+    package = module.__package__
+    return [importlib.util.resolve_name(name, package) for name in names if package or not name.startswith(".")]
 
 
 def _describe(error: BaseException, files: list[Path]) -> str:

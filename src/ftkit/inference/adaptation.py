@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
-from ftkit.config.adapter_defaults import WEIGHTS_FILE, read_peft_config
+from ftkit.checkpoint.adapter_files import read_tensors
+from ftkit.config.adapter_defaults import read_peft_config
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
 from ftkit.inference.change import Change
@@ -46,7 +45,7 @@ def read_adaptation(folder: Path, model: ModelConfig) -> Adaptation:
     """Every refusal comes here, before a base weight is fetched."""
     options = read_peft_config(folder)
     refuse_unmergeable(options, str(folder))
-    tensors, base = _read_tensors(folder), _describe(model)
+    tensors, base = read_tensors(folder), _describe(model)
     try:
         return _fit(base, options, tensors)
     except Misfit as misfit:
@@ -65,19 +64,6 @@ def _describe(model: ModelConfig) -> ModelDescription:
             return describe_model(model, masked=True)
         except UserError:
             raise error from None
-
-
-def _read_tensors(folder: Path) -> dict[str, Tensor]:
-    if not (file := folder / WEIGHTS_FILE).is_file():
-        raise UserError(f"{folder} has no {WEIGHTS_FILE}. ftkit reads no pickled adapters: save it with safetensors.")
-    try:
-        tensors = load_file(file)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot read {file}: {error}") from error
-    for key, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise UserError(f"{key} is not finite. The adapter in {folder} is damaged.")
-    return tensors
 
 
 def _language_model(base: ModelDescription) -> ModelDescription:

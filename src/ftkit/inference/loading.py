@@ -41,7 +41,7 @@ def load_merged(adaptation: Adaptation, model: ModelConfig, device: torch.device
         if name in merged and (adaptation.unties or merged.source(name) == name):
             # transformers knows which vectors stay in float32.
             values = merged.rounded(name, dtype) if len(shape) > 1 and merged.differs(name) else merged.read(name, ())
-            weights[name] = values.to(device)
+            weights[name] = values  # on the host, since transformers reserves the model's size on the device again
     # transformers' other kernels leave these features out.
     eager = description.attention_features & {"softcap", "sinks"} or model.attention == "eager"
     watched = transformers.logging.is_progress_bar_enabled()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ftkit.adapters.nf4 import quantised_names, require_bitsandbytes, round_trip
+from ftkit.checkpoint.base_weights import AVERAGED_ROWS
 from ftkit.checkpoint.stored_weights import StoredWeights
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
@@ -16,7 +17,6 @@ from ftkit.models.skeleton import build_skeleton
 from ftkit.runtime.hub import model_folder
 from ftkit.runtime.shards import Box
 
-_AVERAGED_ROWS = 4096
 _SAMPLED = 15  # every so many columns show how much rounding loses
 
 
@@ -91,7 +91,7 @@ class MergedWeights:
         if rows.stop <= length:
             return self.stored.read(source, (rows,))
         # As in training, a new token starts from an average row.
-        average = self.stored.read(source, (slice(0, min(length, _AVERAGED_ROWS)),)).float().mean(0, keepdim=True)
+        average = self.stored.read(source, (slice(0, min(length, AVERAGED_ROWS)),)).float().mean(0, keepdim=True)
         new = average.expand(rows.stop - max(rows.start, length), *average.shape[1:])
         return torch.cat([self._base(name, slice(rows.start, length)).float(), new]) if rows.start < length else new
 

@@ -34,7 +34,7 @@ class Settings:
     def dataset(self, same_rows: bool = True) -> DatasetConfig:
         """The `dataset` keys over those of the training. Without `same_rows`, the format and columns are not taken."""
         own = self.config.dataset
-        names = TRAINED_ON_KEYS if same_rows else ("train_on", "max_seq_len")
+        names = TRAINED_ON_KEYS if same_rows else ("train_on", "max_seq_len", "split_turns")
         taken = {name: getattr(self.trained_on, name) for name in names if f"dataset.{name}" not in self.origins}
         if same_rows:
             columns = dataclasses.asdict(own.columns)

@@ -11,6 +11,7 @@ from ftkit.config.objectives import KdConfig
 from ftkit.models.log_sum_exp import ACCELERATOR_LOGITS
 from ftkit.models.network import Labelled, Network, Outputs
 from ftkit.objectives.sft import NextTokenLoss
+from ftkit.runtime.device import acts_as_cpu
 
 # Logits of one model that are held at a time. A chunk of fewer positions would leave a CPU waiting for the head's rows.
 _CPU_LOGITS, _ACCELERATOR_LOGITS = 2**23, ACCELERATOR_LOGITS // 4
@@ -21,7 +22,7 @@ class DistillationLoss(NextTokenLoss):
 
     def __init__(self, config: KdConfig, teacher: Network, vocabulary: int) -> None:
         self.config, self.teacher = config, teacher.eval()
-        held = _CPU_LOGITS if teacher.device.type == "cpu" else _ACCELERATOR_LOGITS
+        held = _CPU_LOGITS if acts_as_cpu(teacher.device) else _ACCELERATOR_LOGITS
         self._chunk = max(1, held * teacher.tp.size // vocabulary)
         self._teacher_logits: Callable[[Tensor], tuple[Tensor, Tensor]]
 

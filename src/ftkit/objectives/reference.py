@@ -71,6 +71,8 @@ class Reference:
 
     def _exchange(self) -> None:
         fsdp.reshard(self.network)  # whatever is still gathered has the old values
+        if self.plan.layout.cpu_offload and self.network.device.type != "cpu":
+            torch.accelerator.synchronize()  # the device may still be reading these shards
         ours, theirs = ([local(each) for each in side.values()] for side in (self._adapter, self._policy))
         held = torch._foreach_mul(ours, 1)  # a copy, in one kernel
         torch._foreach_copy_(ours, theirs)

@@ -44,9 +44,10 @@ def _is_partial_over_tp(gradient: DTensor) -> bool:
 def _sum(gradients: list[DTensor], group: dist.ProcessGroup | None) -> None:
     """In one collective."""
     if shards := _shards(gradients):
-        flat = torch.cat([shard.flatten() for shard in shards])
+        # Offloaded gradients are on the host, which a caller's own process group may not serve.
+        flat = torch.cat([shard.flatten() for shard in shards]).to(gradients[0].device_mesh.device_type)
         dist.all_reduce(flat, group=group)
-        sums = flat.split([shard.numel() for shard in shards])
+        sums = flat.to(shards[0].device).split([shard.numel() for shard in shards])
         torch._foreach_copy_(shards, [total.view_as(shard) for total, shard in zip(sums, shards, strict=True)])
 
 

@@ -39,7 +39,7 @@ class ShardOptimizer:
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for parameter, shard in self._shards.items():
-            shard.grad = None if parameter.grad is None else local(parameter.grad)
+            shard.grad = None if parameter.grad is None else local(parameter.grad).to(shard.device)
         for group in self._inner.param_groups:
             group["lr"] = rate * group["ratio"]
         self._inner.step()

@@ -16,7 +16,7 @@ from ftkit.plan.fitting import fit
 from ftkit.plan.flops import needed_flops
 from ftkit.plan.layout import choose_layout
 from ftkit.plan.memory import memory_model
-from ftkit.plan.plan import Choices, Plan
+from ftkit.plan.plan import Choices, Layout, Plan
 from ftkit.plan.workload import Workload, training_order
 from ftkit.runtime.world import World
 
@@ -43,6 +43,8 @@ def make_plan(
     if targets.tokens and not fast:
         raise UserError(f"dataset.added_tokens cannot be trained on this model: {plain_because}.")
     layout = choose_layout(config.parallel, model, world.size, plain_because, choices)
+    if config.model.quantization:
+        _check_four_bits(model, layout, fast)
     if plain_because is None:
         attention = kernels.choose_attention(config, obstacles, world.device, choices)
     else:
@@ -182,3 +184,13 @@ def _choose_optimizer(config: Config, world: World, choices: Choices) -> str:
     return choices.settle(
         "optimizer.implementation", "fused" if fusable else "foreach", f"the fewest kernels on {device}"
     )
+
+
+def _check_four_bits(model: ModelDescription, layout: Layout, fast: bool) -> None:
+    """Older FSDP takes floating parameters only. Bytes disguised as floats would lose their NaNs' bits in a copy."""
+    cut = layout.dp_shard * layout.cp > 1 or (model.sizes.experts and layout.shards > layout.ep)
+    if (cut or layout.cpu_offload or not fast) and torch.__version__ < "2.13":
+        raise UserError(
+            f"Sharding or offloading four-bit weights needs torch 2.13 or later, and this is {torch.__version__}. "
+            "Upgrade it. On the fast path, one rank and TP alone work without."
+        )

@@ -66,13 +66,18 @@ def join_world(wanted_device: str, timeout: timedelta) -> Iterator[World]:
     patient, saving = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
     watched = dist.new_group(backend="gloo", timeout=timeout)  # a node that falls silent closes no socket
     watch = Watch(watched if size > 1 else None)
-    with watch.watching():
-        peers = World(size, device, 0, False, patient_group=patient)
-        # Every rank must make the same plan, so each plans for the weakest.
-        abilities = peers.gather((memory_size(device, local_size), has_fast_bfloat16(device), compiler_lacks(device)))
-        memory, fast, lacks = zip(*abilities, strict=True)
-        lacking = next(filter(None, lacks), None)
-        yield World(size, device, min(memory), all(fast), lacking, rank, local_rank, local_size, patient, saving, watch)
-    # Not after an error: that would wait for collectives which the other ranks never join.
-    for group in (None,) if owned else (patient, saving, watched):
-        dist.destroy_process_group(group)
+    finished = False
+    try:
+        with watch.watching():
+            peers = World(size, device, 0, False, patient_group=patient)
+            # Every rank must make the same plan, so each plans for the weakest.
+            own = (memory_size(device, local_size), has_fast_bfloat16(device), compiler_lacks(device))
+            memory, fast, lacks = zip(*peers.gather(own), strict=True)
+            weakest = (min(memory), all(fast), next(filter(None, lacks), None))
+            yield World(size, device, *weakest, rank, local_rank, local_size, patient, saving, watch)
+        finished = True
+    finally:
+        # After an error, several ranks would wait here for collectives which the others never join.
+        if finished or (size == 1 and device.type == "cpu"):
+            for group in (None,) if owned else (patient, saving, watched):
+                dist.destroy_process_group(group)

@@ -28,6 +28,8 @@ _FIXED = {
     "optimizer.name": "the meaning of the optimizer's state",
     "seed": "the order of the data",
     "dataset.shuffle": "the order of the data",
+    "train.drop_last": "where an epoch ends",
+    "train.max_steps_per_epoch": "where an epoch ends",
 }
 
 
@@ -41,6 +43,8 @@ def find_checkpoint(config: Config, output: Path, world: World) -> Checkpoint | 
     for name, before, now in _changed_keys(config, found):
         if name in ("model.vision_encoder", "model.projector") and "full" in (before, now):
             raise refusal(found, f"{name} was {before} and is now {now}, which changes what is trained")
+        if name == "train.global_batch_size" and (config.train.drop_last or config.train.max_steps_per_epoch):
+            raise refusal(found, f"{name} was {before} and is now {now}, which changes where an epoch ends")
         if name in _FIXED:
             raise refusal(found, f"{name} was {before} and is now {now}, which changes {_FIXED[name]}")
     return found

@@ -12,7 +12,7 @@ _NOT_IN_A_PROJECT = "/\\#?%:"
 def check_trackers(config: Config) -> None:
     wandb = config.wandb
     if config.tensorboard.enabled and importlib.util.find_spec("tensorboard") is None:
-        raise UserError("tensorboard.enabled needs TensorBoard. In ftkit's folder, run: pip install '.[tensorboard]'")
+        raise UserError("tensorboard.enabled needs TensorBoard. Run: pip install 'ftkit[tensorboard]'")
     if wandb.project and (len(wandb.project) > 128 or set(wandb.project) & set(_NOT_IN_A_PROJECT)):
         raise UserError(
             f"wandb.project={wandb.project} is no name that W&B takes: at most 128 characters, and none of "
