@@ -1,12 +1,15 @@
+import gc
 import os
 
 import pytest
 import torch
 from hypothesis import settings
 
+from ftkit.errors import UserError
 from tests.support.cases import Cases
 from tests.support.ranks import Ranks
 
+gc.set_threshold(100_000)  # each full collection walks through all of torch
 settings.register_profile("ftkit", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("ftkit")
 
@@ -15,6 +18,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except UserError as error:
+        if torch.__version__ < "2.13" and "needs torch 2.13" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -67,3 +67,10 @@ def test_the_example_learns_its_answers(cases, tmp_path):
     rows = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}]
     trained = oracle.load_adapted(base, tmp_path / "adapter")
     assert oracle.mean_loss(trained, rows) < oracle.mean_loss(oracle.load_base(base), rows) - 0.3
+
+
+def test_a_refusal_leaves_no_process_group_behind(cases):
+    words = (f"model.path={cases.model('llama')}", "device=cpu", "parallel.tp=2")
+    with pytest.raises(ftkit.UserError, match="the run has 1 rank"), ftkit.lora_model(*words):
+        pass
+    assert not dist.is_initialized()

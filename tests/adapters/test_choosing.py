@@ -68,5 +68,5 @@ def test_four_bits_without_bitsandbytes_name_the_extra(monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name, *rest: None if "bitsand" in name else find(name, *rest)
     )
-    with pytest.raises(UserError, match=r"pip install '\.\[qlora\]'"):
+    with pytest.raises(UserError, match=r"pip install 'ftkit\[qlora\]'"):
         chosen("llama", "recipe=qlora_distributed")

@@ -178,6 +178,7 @@ def _other_model_config(cases):
         (_other_model_config, "rms_norm_eps was 1e-06 and is now 0.5"),
         (lambda _: ["lora.rank=8"], "lora.rank was 4 and is now 8"),
         (lambda _: ["lora.target_modules=[q_proj]"], "mlp.down_proj.lora_A.weight is [4, 48] there and absent here"),
+        (lambda _: ["train.drop_last=true"], "where an epoch ends"),
         (lambda _: ["seed=1"], "seed was 0 and is now 1"),
         (lambda _: ["optimizer.name=sgd"], "optimizer.name was adamw and is now sgd"),
         (lambda _: ["resume=null"], "continue it with resume=auto"),

@@ -25,6 +25,7 @@ def doctor(launcher, *flags):
     return done, {check: (result, detail) for check, result, detail in rows}
 
 
+@pytest.mark.full
 def test_a_broken_kernel_fails_and_nothing_else_does():
     done, rows = doctor(["-c", BROKEN], "--quick")
     assert done.returncode == 1 and "Failed: attention sdpa." in done.stderr and "Traceback" not in done.stderr

@@ -59,3 +59,8 @@ def test_the_text_gives_overrides_that_fit(tmp_path, capsys):
 def test_mistakes_are_named(words, message):
     with pytest.raises(UserError, match=message):
         main(words.split())
+
+
+def test_nodes_that_only_torchrun_knows_are_asked_for():
+    with pytest.raises(UserError, match=r"parallel\.dp_replicate=NODES"):
+        main(["parallel=hsdp", "--world-size", "64", "--device-memory", "80"])

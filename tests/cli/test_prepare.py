@@ -36,3 +36,12 @@ def test_a_broken_download_is_found_before_the_job_is_queued(cases, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(UserError, match="Cannot read the weights"):
         prepare.main([f"model.path={weights.parent}", f"dataset.path={cases.data}"])
+
+
+def test_it_prepares_an_encoder_and_a_teacher(cases, capsys):
+    data = f"dataset.path={cases.data}"
+    prepare.main(["recipe=lora_mlm_distributed", f"model.path={cases.model('modernbert')}", data])
+    student, teacher = cases.model("llama"), cases.model("gemma2")
+    prepare.main(["recipe=lora_kd_distributed", f"model.path={student}", f"kd.teacher={teacher}", data])
+    said = capsys.readouterr().err
+    assert str(cases.model("modernbert")) in said and f"The teacher is in {teacher}" in said

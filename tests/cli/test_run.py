@@ -76,7 +76,9 @@ def main(run):
 """
 
 
-@pytest.mark.parametrize("fault", ["a typo", "a broken line", "memory on one rank"])
+@pytest.mark.parametrize(
+    "fault", ["a typo", pytest.param("a broken line", marks=pytest.mark.full), "memory on one rank"]
+)
 def test_ranks_end_with_one_message(cases, tmp_path, fault):
     (tmp_path / "rows.jsonl").write_text(cases.data.read_text() + '{"input_ids": [1,\n')
     (tmp_path / "greedy.py").write_text(OUT_OF_MEMORY)

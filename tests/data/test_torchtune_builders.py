@@ -74,7 +74,7 @@ def test_faults_name_the_row_or_the_key(built):
         ("os.system", {}, "none of torchtune's text builders"),
         ("alpaca_dataset", {"packed": True}, "Remove dataset.builder_kwargs.packed"),
         ("alpaca_dataset", {"source": "pandas"}, "unpickle"),
-        ("alpaca_dataset", {"packed": False}, r"pip install '.\[torchtune\]'"),
+        ("alpaca_dataset", {"packed": False}, r"pip install 'ftkit\[torchtune\]'"),
     ],
 )
 def test_refusals_come_before_the_import(built, monkeypatch, builder, arguments, message):

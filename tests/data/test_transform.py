@@ -50,6 +50,14 @@ def test_the_source_and_its_own_imports_are_in_the_cache_key(pipeline):
     assert Transform(name, "dataset.transform").digest != before
 
 
+def test_an_imported_constant_is_in_the_cache_key(pipeline):
+    pipeline.write("WORD = 'a'", "own_constants.py")
+    name = pipeline.write("from own_constants import WORD\ndef f(row):\n    return {'text': WORD}\n", "own.py") + ":f"
+    before = Transform(name, "dataset.transform").digest
+    pipeline.write("WORD = 'b'", "own_constants.py")
+    assert Transform(name, "dataset.transform").digest != before
+
+
 def test_workers_transform_each_row_once(pipeline, monkeypatch):
     monkeypatch.setattr(tokenise, "TASK_ROWS", 4)
     monkeypatch.setattr(workers, "_worker_count", lambda: 2)

@@ -18,7 +18,7 @@ full = pytest.mark.full
     [
         ("llama", 1, []),
         ("llama", 2, ["parallel.tp=2", "train.activation_checkpointing=true"]),
-        ("mixtral", 2, ["train.activation_checkpointing=selective"]),
+        pytest.param("mixtral", 2, ["train.activation_checkpointing=selective"], marks=full),
         pytest.param("llama", 2, ["parallel.cp=2"], marks=full),
         pytest.param("gpt_oss", 1, ["train.activation_checkpointing=offload"], marks=full),
         pytest.param("phi3", 4, ["parallel.tp=2"], marks=full),
@@ -31,7 +31,8 @@ def test_each_block_is_one_graph_with_the_oracles_result(cases, family, size, ov
     assert not breaks
 
 
-@pytest.mark.parametrize("checkpointing", ["true", pytest.param("false", marks=full)])
+@full
+@pytest.mark.parametrize("checkpointing", ["true", "false"])
 def test_experts_compile_around_their_dispatch(cases, checkpointing):
     options = ("parallel.tp=2", "train.micro_batch_tokens=40", f"train.activation_checkpointing={checkpointing}")
     result, breaks = train_compiled(cases, "llama4", 2, *options)
@@ -50,7 +51,7 @@ def random_rows(count):
 
 @pytest.mark.parametrize(
     ("mode", "inductor"),
-    [("true", False), ("reduce-overhead", False), pytest.param("true", True, marks=full)],
+    [("true", False), pytest.param("reduce-overhead", False, marks=full), pytest.param("true", True, marks=full)],
 )
 def test_thirty_steps_of_random_lengths_compile_nothing(cases, mode, inductor):
     rows = random_rows(51)  # the last step of each epoch has one example, and leaves a rank with none
@@ -67,7 +68,7 @@ def test_thirty_steps_of_random_lengths_compile_nothing(cases, mode, inductor):
     assert result.column("eval_loss") == pytest.approx(eager.column("eval_loss"), rel=1e-4)
 
 
-@pytest.mark.parametrize("checkpointing", ["false", "true"])
+@pytest.mark.parametrize("checkpointing", [pytest.param("false", marks=full), "true"])
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=full)])
 def test_bfloat16_trains_compiled_and_loads_in_peft(cases, checkpointing, inductor):
     options = (

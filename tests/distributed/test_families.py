@@ -10,7 +10,7 @@ from tests.support import oracle
 from tests.support.building import stepper_for
 from tests.support.zoo import LISTED, UNLISTED
 
-QUICK = ("gemma2", "phi3", "gpt_oss", "mixtral", "gpt2", "mamba", "cohere", "olmo2")
+QUICK = ("gemma2", "phi3", "mixtral", "gpt2", "cohere")
 
 
 def families(names):

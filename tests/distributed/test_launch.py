@@ -163,6 +163,7 @@ def test_the_slurm_script_requeues_only_an_interrupted_run(tmp_path, monkeypatch
     assert later == calls
 
 
+@pytest.mark.full
 def test_runs_killed_at_random_moments_resume_to_the_unbroken_run():
     command = [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--runs", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)

@@ -30,6 +30,7 @@ EXPERT_LAYOUTS = {
     "fsdp4-ep2": (4, "parallel.ep=2"),
     "hsdp2x2-ep2": (4, "parallel.dp_replicate=2", "parallel.ep=2"),
 }
+SLOW_WITH_EXPERTS = ("hsdp2x2", "cp2-tp2", "tp2-ep1", "hsdp2x2-ep2")
 # Between them, the two cover both optimizer kernels on every layout, and accumulation with recomputation.
 VARIANTS = {
     "fused": ["optimizer.implementation=fused", "train.self_check=error"],
@@ -55,7 +56,10 @@ def test_llama_equals_the_oracle(cases, layout, variant):
 
 
 @pytest.mark.parametrize("variant", ["foreach", pytest.param("fused", marks=full)])
-@pytest.mark.parametrize("layout", LAYOUTS | EXPERT_LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(each, marks=[full] * (each in SLOW_WITH_EXPERTS)) for each in LAYOUTS | EXPERT_LAYOUTS],
+)
 def test_llama4_equals_the_oracle(cases, layout, variant):
     cases.check("llama4", *(LAYOUTS | EXPERT_LAYOUTS)[layout], *VARIANTS[variant])
 
@@ -111,7 +115,7 @@ def test_a_new_adapter_depends_on_the_seed_alone(cases, layout):
     assert_same(cases.train("llama4", *layout, "lora.init_from=null", "dataset.shuffle=true").outcome, alone.outcome)
 
 
-@pytest.mark.parametrize("layout", [(1,), (2,), (2, "parallel.cp=2"), (4, "parallel.tp=2")])
+@pytest.mark.parametrize("layout", [(1,), (2,), (2, "parallel.cp=2"), pytest.param((4, "parallel.tp=2"), marks=full)])
 @pytest.mark.parametrize("family", ["llama_tied", "llama4"])
 def test_bfloat16_with_several_micro_batches(cases, family, layout):
     result = cases.train(

@@ -49,7 +49,7 @@ def test_three_sequences_on_two_ranks(cases):
     assert result.column("step") == [1]
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.full)])
 def test_idle_experts(cases, size):
     check(cases, "llama4", size, [make_row(3, 2, 0), make_row(3, 2, 1)], 2, 3, f"parallel.ep={size}")
 

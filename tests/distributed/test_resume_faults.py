@@ -34,7 +34,11 @@ def start(cases, run):
 
 @pytest.mark.parametrize(
     ("size", "number", "moment", "saved"),
-    [(2, signal.SIGTERM, 3, 2), (2, signal.SIGUSR1, "eval", 3), (1, signal.SIGINT, 5, 4)],
+    [
+        (2, signal.SIGTERM, 3, 2),
+        pytest.param(2, signal.SIGUSR1, "eval", 3, marks=pytest.mark.full),
+        (1, signal.SIGINT, 5, 4),
+    ],
 )
 def test_a_signal_to_one_rank_abandons_a_long_step_and_saves(cases, start, run, unbroken, size, number, moment, saved):
     # On two ranks, the one that is signalled is waiting in a collective for the one that hangs.

@@ -13,9 +13,9 @@ full = pytest.mark.full
     ("family", "rank", "layouts"),
     [
         # An odd rank, 32 rows over 3, and 8 experts over 3 leave shards uneven; rank 1 leaves some empty.
-        ("llama", 3, [(4, "parallel.tp=2"), (3,), (1,)]),
+        pytest.param("llama", 3, [(4, "parallel.tp=2"), (3,), (1,)], marks=full),
         ("llama4", 4, [(2, "parallel.ep=2"), (3,), (1,)]),
-        ("llama", 1, [(2,), (4, "parallel.tp=2", "optimizer.implementation=foreach"), (2,)]),
+        pytest.param("llama", 1, [(2,), (4, "parallel.tp=2", "optimizer.implementation=foreach"), (2,)], marks=full),
         pytest.param("llama4", 3, [(3,), (4, "parallel.tp=2", "parallel.ep=2"), (2, "parallel.cp=2")], marks=full),
         pytest.param("phi3", 3, [(4, "parallel.dp_replicate=2"), (4, "parallel.tp=2"), (1,)], marks=full),
         pytest.param("mixtral", 1, [(2, "parallel.cpu_offload=true"), (4, "parallel.ep=2"), (3,)], marks=full),
@@ -45,6 +45,7 @@ def test_ranks_agree_on_when_the_minutes_are_up(cases):
     assert saved_names(cases.train("llama", 2, "checkpoint.keep_last=null")) == ["step_000003"]
 
 
+@full
 def test_idle_experts_and_a_tower_that_never_ran_save_and_resume(cases):
     rows = [make_row(3, 2, seed) for seed in range(3)]
     words = (*SETTINGS, "train.max_steps=3", "train.global_batch_size=1", "lora.init_from=null")

@@ -36,6 +36,8 @@ class Observed(Result):
 
 
 class DeviceCases(Cases):
+    optimizer = _SGD
+
     def __init__(self, folder, device):
         super().__init__(folder, ranks=None)
         self.device, self.rows = device, _rows()

@@ -60,7 +60,7 @@ def test_each_backend(cuda, backend, family, dtype, share):
         ("false", "flash", "selective"),
         ("false", "flash", "offload"),
         ("false", "flex", "true"),
-        ("false", "flex", "selective"),
+        ("auto", "flex", "selective"),
     ],
 )
 def test_compile_modes_and_checkpointing(cuda, mode, backend, checkpointing):

@@ -230,6 +230,7 @@ def test_the_run_the_score_and_the_merged_model_agree(cases, figures, tmp_path, 
     assert found["loss"] == pytest.approx(oracle.mean_loss(oracle.load_base(tmp_path / "out"), cases.rows), rel=1e-5)
 
 
+@pytest.mark.full
 def test_the_keys_of_another_training_do_not_reshape_the_adapter(chat, figures, tmp_path):
     (file := tmp_path / "other.yaml").write_text("lora: {rank: 3, use_dora: true}\ndataset: {added_tokens: [<x>]}")
     assert figures(chat.run.folder, chat.data, "--config", file) == figures(chat.run.folder, chat.data)

@@ -50,10 +50,8 @@ def test_it_follows_the_oracle_and_loads_in_peft(cases, family, size, path, over
     assert result.column("computed_tokens") == result.column("tokens") or size > 1
 
 
-@pytest.mark.parametrize(
-    ("checkpointing", "inductor"),
-    [("false", False), pytest.param("true", False, marks=full), pytest.param("false", True, marks=full)],
-)
+@full
+@pytest.mark.parametrize(("checkpointing", "inductor"), [("false", False), ("true", False), ("false", True)])
 def test_bfloat16_trains_compiled_with_no_mixed_dtypes_and_no_recompile(cases, checkpointing, inductor):
     options = (RECIPE, "model.dtype=bfloat16", f"train.activation_checkpointing={checkpointing}")
     result, breaks = train_compiled(cases, "modernbert", 1, *options, rows=ROWS, inductor=inductor)

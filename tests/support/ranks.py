@@ -1,6 +1,7 @@
 """Runs any function on several real gloo ranks. A group of each size is started once and serves many tests."""
 
 import functools
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,7 +20,7 @@ TIMEOUT = 240
 
 # Ranks are forked from one process that has already paid for the imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["ftkit.train.loop", "ftkit.train.planning", "ftkit.train.loading"])
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 
 
 def _serve(rank, size, store, environment, pipe):
@@ -36,6 +37,7 @@ def _serve(rank, size, store, environment, pipe):
             pipe.send(("refused", str(error)))
         except BaseException:
             pipe.send(("crashed", f"rank {rank}:\n{traceback.format_exc()}"))
+        gc.collect(1)
 
 
 class _Group:

@@ -45,8 +45,8 @@ def assert_answers(cases, family, result, step=3):
     [
         ("gemma2", 1, ["train.micro_batch_tokens=20"]),
         ("llama4", 2, ["parallel.tp=2"]),
-        ("gpt_oss", 2, ["parallel.cp=2"]),
-        ("gpt2", 2, []),
+        pytest.param("gpt_oss", 2, ["parallel.cp=2"], marks=full),
+        pytest.param("gpt2", 2, [], marks=full),
         pytest.param("mixtral", 2, ["parallel.ep=2", "train.activation_checkpointing=true"], marks=full),
         pytest.param("llama_tied", 2, ["parallel.cpu_offload=true", "model.attention=sdpa"], marks=full),
         pytest.param("llama4", 4, ["parallel.tp=2", "parallel.cp=2"], marks=full),
@@ -96,6 +96,7 @@ def test_a_chat_is_answered_in_text_with_the_added_tokens(cases, tmp_path):
     assert line["prompt"] == ASKED and line["answer"] == line["expected"] == "<new>é<|im_end|>"
 
 
+@full
 def test_a_resume_leaves_the_samples_of_an_unbroken_run(cases):
     words = (*SAMPLES, "eval.every_steps=1", "checkpoint.every_steps=1", "checkpoint.keep_last=null")
     unbroken = cases.train("llama", 1, *words)

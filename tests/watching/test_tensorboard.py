@@ -36,7 +36,7 @@ def test_a_sample_stays_text():
 def test_the_missing_extra_is_named(monkeypatch):
     config = compose(["tensorboard.enabled=true"]).config
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(UserError, match=r"pip install '\.\[tensorboard\]'"):
+    with pytest.raises(UserError, match=r"pip install 'ftkit\[tensorboard\]'"):
         check_trackers(config)
 
 
