@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -52,6 +53,10 @@ class _Group:
             theirs.close()
             self.pipes.append(ours)
 
+    def send(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
+
     def close(self):
         for process in self.processes:
             process.kill()
@@ -74,12 +79,14 @@ class Ranks:
         """Each rank's result. `function` must be importable, and a `UserError` on any rank is raised here."""
         group = self.groups.pop(size, None) or _Group(size)
         try:
+            group.send(signal.SIGCONT)
             results = self._collect(group, function, args)
         except BaseException:
             group.close()  # the other ranks may be waiting in a collective
             raise
         group.calls += 1
         if group.calls < 30:  # each run leaves some memory behind
+            group.send(signal.SIGSTOP)  # gloo's idle threads would take a tenth of a core for each rank
             self.groups[size] = group
         else:
             group.close()
