@@ -58,6 +58,8 @@ class OnDevice(Tensor):
 
 
 def _run(operator, args, kwargs):
+    if operator is aten._conj.default:  # a lazy conjugate is a flag, which a wrapper would lose
+        operator = aten._conj_physical.default
     given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     wrappers = {id(each.held): each for each in given if isinstance(each, OnDevice)}
     wanted = kwargs.get("device")

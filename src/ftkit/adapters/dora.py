@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ftkit.runtime.collectives import Group
 from ftkit.runtime.device import matmul_dtype
+from ftkit.runtime.shards import local
 
 _SHORTEST = 1e-12  # a vocabulary's unused rows can be all zeros
 
@@ -18,6 +19,12 @@ def row_lengths(weight: Tensor, a: Tensor, b: Tensor, scale: float, columns_over
     return columns_over.sum(squares).clamp_min(_SHORTEST**2).sqrt()
 
 
+def on_device(magnitudes: Tensor | None, device: torch.device) -> Tensor:
+    """Moved before it is unwrapped: `to_local` sends its gradient to the mesh's device, even from the host."""
+    assert magnitudes is not None
+    return local(magnitudes.to(device))
+
+
 def growth(magnitudes: Tensor, lengths: Tensor) -> Tensor:
     """The share by which each output grows. In bfloat16 it keeps small changes, which the factor near 1 would lose."""
-    return magnitudes.to(lengths.device) / lengths - 1
+    return magnitudes / lengths - 1

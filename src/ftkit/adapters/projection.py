@@ -165,7 +165,7 @@ class Projection(nn.Module):
     def _growth(self, weight: Tensor) -> Tensor:
         parts = [weight.new_zeros(width, dtype=torch.float32) for width in self._local_widths()]
         for index, (lora, lengths) in self._row_lengths(weight).items():
-            parts[index] = dora.growth(self._own(local(cast(Tensor, lora.magnitude))), lengths)
+            parts[index] = dora.growth(self._own(dora.on_device(lora.magnitude, lengths.device)), lengths)
         return torch.cat(parts)
 
     def _local(self, parameter: Tensor) -> Tensor:

@@ -66,7 +66,8 @@ class TokenEmbedding(VocabularyTable):
             low = nn.functional.embedding(own_ids, local(lora.A).t(), self.padding_idx)
             embedded = embedded + lora.scale * low @ local(lora.B).t()
             if lora.magnitude is not None:
-                growth = dora.growth(local(lora.magnitude), self._lengths(lora))
+                lengths = self._lengths(lora)
+                growth = dora.growth(dora.on_device(lora.magnitude, lengths.device), lengths)
                 embedded = torch.addcmul(embedded, embedded, growth.to(embedded.dtype))
         return embedded if self.scale == 1 else embedded * self.scale
 
@@ -163,7 +164,10 @@ class OutputHead(VocabularyTable):
         own = slice(first, first + len(rows))
         dropped = nn.functional.dropout(hidden, self.dropout) if self.dropout and self.training else None
         low = lora.scale * (hidden if dropped is None else dropped) @ local(lora.A).float().t()
-        growth = None if lora.magnitude is None else dora.growth(local(lora.magnitude)[own], self._lengths(lora))
+        growth = None
+        if lora.magnitude is not None:
+            lengths = self._lengths(lora)
+            growth = dora.growth(dora.on_device(lora.magnitude, lengths.device)[own], lengths)
         return Inputs(hidden, dropped, low), Columns(rows, bias, local(lora.B)[own], growth)
 
     def _lengths(self, lora: Lora) -> Tensor:
