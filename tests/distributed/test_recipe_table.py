@@ -21,9 +21,8 @@ _ANSWERS = {"Red?": "Ahoy, yes", "Really?": "Ahoy", "Blue, or is it green?": "No
 
 def cells(wanted):
     page = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
-    rows = [
-        line.strip("| ").split(" | ") for line in page.partition("## What combines")[2].splitlines() if "| `" in line
-    ]
+    section = page.partition("## What combines")[2].partition("\n## ")[0]
+    rows = [line.strip("| ").split(" | ") for line in section.splitlines() if "| `" in line]
     assert len(rows) > 10 and {cell for row in rows for cell in row[2:]} == {"yes", "refused", "-"}
     return [
         pytest.param(recipe, subject, overrides.strip("`"), id=f"{recipe}: {subject}")
