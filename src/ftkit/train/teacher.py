@@ -76,6 +76,7 @@ def plan_both(
     plan = plan_one(config, student, work)
     compiles = bool(plan.compile) and own.fast and own.attention == plan.attention
     own = dataclasses.replace(own, targets=Targets(()), packing=plan.packing, recomputation=False, compile=compiles)
+    own = dataclasses.replace(own, most_spans=plan.most_spans)  # a graph of a fixed size needs metadata of one too
     how = f"{'fast' if own.fast else 'plain'} path, {own.attention} attention, {str(own.dtype)[6:]}"
     return plan.noting(Choice("teacher", how, "frozen, and sharded like the student")), own
 
