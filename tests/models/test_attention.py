@@ -12,6 +12,7 @@ from ftkit.data.example import Example
 from ftkit.data.packing import Packing, pack
 from ftkit.models.attention import flash, flex, sdpa
 from ftkit.models.attention.backends import BACKENDS
+from ftkit.models.attention.blocks import blocks
 from ftkit.models.attention.kernel_check import dense_attention, kernel_mismatch, visibility
 from ftkit.models.attention.spans import Reach, Scores, Situation
 
@@ -172,3 +173,8 @@ def test_kernels_on_a_gpu(name):
     assert (
         kernel_mismatch(name, torch.device("cuda"), torch.bfloat16, 64, BACKENDS[name].features - {"dropout"}) is None
     )
+
+
+def test_empty_spans_after_a_long_one_make_no_block():
+    ends = torch.tensor([0, 70, 70, 70])
+    assert [(each.queries, each.keys) for each in blocks(ends, ends, None, False, True)] == [(64, 64), (6, 70)]

@@ -34,7 +34,7 @@ def most_queries(on_cpu: bool) -> int:
 def blocks(query_ends: Tensor, key_ends: Tensor, window: int | None, both_ways: bool, on_cpu: bool) -> Iterator[Block]:
     step = most_queries(on_cpu and not (both_ways and window is None))
     for whole in _joined(query_ends.tolist(), key_ends.tolist(), window):
-        if whole.joined:
+        if whole.joined and whole.queries:  # metadata of a fixed size ends in empty spans
             yield whole
             continue
         last, shift = whole.rows.stop, whole.columns.stop - whole.rows.stop
