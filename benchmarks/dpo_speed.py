@@ -10,7 +10,10 @@ from pathlib import Path
 
 from contest import Work, compare, parse
 
-CPU = {"ftkit": ["", "train.compile=true"], "trl_dpo": ["micro_batch=1", "micro_batch=2"]}
+CPU = {
+    "ftkit": ["", "train.compile=true train.micro_batch_tokens=2048"],
+    "trl_dpo": ["micro_batch=1", "micro_batch=1 attention=eager"],
+}
 GPU = {
     "ftkit": ["", "train.compile=true", "train.compile=reduce-overhead"],
     "trl_dpo": [

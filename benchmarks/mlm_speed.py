@@ -15,8 +15,13 @@ from pathlib import Path
 from contest import Work, compare, parse
 
 CPU = {
-    "ftkit": ["", "train.compile=true"],
-    "transformers_mlm": ["micro_batch=1 sparse=1", "micro_batch=1", "micro_batch=2 sparse=1", "micro_batch=8"],
+    "ftkit": ["", "train.compile=true", "train.compile=true train.micro_batch_tokens=2048"],
+    "transformers_mlm": [
+        "micro_batch=1 sparse=1",
+        "micro_batch=1 sparse=1 attention=eager",
+        "micro_batch=1",
+        "micro_batch=4 sparse=1",
+    ],
 }
 GPU = {
     "ftkit": ["", "train.compile=true", "train.compile=reduce-overhead"],

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from ftkit.adapters.packed import PackedMatrix, unpack
 from ftkit.runtime.device import matmul_dtype
+from ftkit.runtime.matmul import linear
 
 
 def lora_matmul(
@@ -44,7 +45,7 @@ def project(
 ) -> tuple[Tensor, Tensor]:
     dtype = matmul_dtype(weight)
     wide = x.to(dtype)
-    output = torch.nn.functional.linear(wide, weight.to(dtype), None if bias is None else bias.to(dtype))
+    output = linear(wide, weight, bias)
     if a is None:
         return output.to(weight.dtype), weight.new_empty(len(x), 0)
     low = (wide if dropped is None else dropped.to(dtype)) @ a.to(dtype).t()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ftkit.runtime.device import acts_as_cpu, matmul_dtype
+from ftkit.runtime.matmul import linear
 
 # Logits held at a time: what fits a CPU's cache, and enough to keep an accelerator busy.
 CPU_LOGITS, ACCELERATOR_LOGITS = 2**20, 2**27
@@ -53,8 +54,8 @@ class _LogSumExp(torch.autograd.Function):
         mean_row = torch.zeros_like(hidden, dtype=torch.float32) if wants_grad else None
         for start in range(0, len(weight) if tokens else 0, width):
             rows = weight[start : start + width].to(hidden.dtype)
-            offset = None if bias is None else bias[start : start + len(rows)].to(hidden.dtype)
-            logits = rule.apply(torch.nn.functional.linear(hidden, rows, offset).float())
+            offset = None if bias is None else bias[start : start + len(rows)]
+            logits = rule.apply(linear(hidden, rows, offset).float())
             slope = None if rule.cap is None else 1 - (logits / rule.cap).square()
             _leave_out(logits, own - start, [row - start for row in never])
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))

@@ -13,7 +13,7 @@ from ftkit.runtime.device import GIB
 
 _USABLE = 0.85  # the rest goes to fragmentation and the runtime
 _MOST_TOKENS = 2**31
-_CPU_TOKENS = {4: 512, 2: 1024}  # by the bytes of an activation: a CPU's matmuls are no faster on more
+_CPU_TOKENS = {4: 512, 2: 1024}  # by the bytes of an activation: four times as many are under a tenth faster
 _BUSY_TOKENS = 4096  # an accelerator's are, up to about here
 
 
@@ -79,7 +79,7 @@ def fit(
         tokens = choices.settle("train.micro_batch_tokens", train.micro_batch_tokens)
     else:
         tokens = min(useful, max(capacity(recomputation), work.longest))
-        enough = "a rank's share of a step" if memory.on_accelerator else "a CPU gains nothing from more"
+        enough = "a rank's share of a step" if memory.on_accelerator else "a CPU gains little from more"
         reason = "one example at a time" if not together else enough if tokens == useful else "the most that fits"
         choices.settle("train.micro_batch_tokens", tokens, reason)
     largest = max(work.longest, min(tokens, examples * work.longest) if together else 0)
