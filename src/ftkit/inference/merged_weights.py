@@ -90,8 +90,9 @@ class MergedWeights:
             return self._latest[key][rows.start - unit.start : rows.stop - unit.start]
         if rows.stop <= length:
             return self.stored.read(source, (rows,))
-        # As in training, a new token starts from an average row.
-        average = self.stored.read(source, (slice(0, min(length, AVERAGED_ROWS)),)).float().mean(0, keepdim=True)
+        # As in training, a new token starts from an average row, and has the mean bias.
+        averaged = length if len(self.shapes[name]) == 1 else min(length, AVERAGED_ROWS)
+        average = self.stored.read(source, (slice(0, averaged),)).float().mean(0, keepdim=True)
         new = average.expand(rows.stop - max(rows.start, length), *average.shape[1:])
         return torch.cat([self._base(name, slice(rows.start, length)).float(), new]) if rows.start < length else new
 

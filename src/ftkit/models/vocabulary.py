@@ -119,7 +119,7 @@ class OutputHead(VocabularyTable):
         others, own = self.split_over.gather(shares[None]).unbind(1)
         own = own.sum(0)
         if self.trained is not None:
-            logits = self.rule.apply(hidden.float() @ local(self.trained.rows).float().t())
+            logits = self._trained_logits(hidden, self.trained)
             is_label = labels[:, None] == self.trained_ids
             own = own + logits.masked_fill(~is_label, 0).sum(1)
             others = torch.cat([others, logits.masked_fill(is_label, -torch.inf).t()])
@@ -136,7 +136,7 @@ class OutputHead(VocabularyTable):
         logits = self.rule.apply(nn.functional.linear(hidden.to(dtype), rows.to(dtype), bias).float())
         if self.trained is None:
             return logits, ids
-        trained = self.rule.apply(hidden.float() @ local(self.trained.rows).float().t())
+        trained = self._trained_logits(hidden, self.trained)
         elsewhere = torch.cat([~self.find(ids)[1], torch.full_like(self.trained_ids, self.split_over.rank).bool()])
         return torch.cat([logits, trained], 1).masked_fill(elsewhere, -torch.inf), torch.cat([ids, self.trained_ids])
 
@@ -147,6 +147,17 @@ class OutputHead(VocabularyTable):
             whole = rows.new_zeros(self.size, dtype=torch.float32)
             whole[first : first + len(rows)] = self._lengths(self.lora)
             local(cast(Tensor, self.lora.magnitude)).copy_(self.split_over.sum(whole))
+
+    def _trained_logits(self, hidden: Tensor, trained: TokenRows) -> Tensor:
+        """A token keeps its frozen bias. A new one has the mean, which `resize_token_embeddings` gives it too."""
+        logits = hidden.float() @ local(trained.rows).float().t()
+        if self.bias is None:
+            return self.rule.apply(logits)
+        rows, first = self.local_rows()
+        bias, places = local(self.bias).float(), self.trained_ids - first
+        stored = bias[places.clamp(0, len(bias) - 1)] * ((places >= 0) & (places < len(rows)))
+        shares = torch.where(self.trained_ids < self.size, stored, bias[: len(rows)].sum() / self.size)
+        return self.rule.apply(logits + self.split_over.sum(shares))
 
     def _frozen_others_and_own(self, hidden: Tensor, places: Tensor, here: Tensor) -> Tensor:
         rows, first = self.local_rows()
