@@ -205,3 +205,10 @@ def test_bad_row_is_named_or_skipped_and_counted(pipeline, told, good, bad, caus
     data = pipeline.prepare([good, bad, good], on_error="skip")
     assert [data.train.origin(index)[-2:] for index in range(len(data.train))] == [":1", ":3"]
     assert "1 row skipped as bad" in told(data)
+
+
+def test_pairs_whose_answers_are_equal_after_truncation(pipeline, told):
+    rows = [{"prompt": "q", "chosen": "a" * 200 + "b", "rejected": "a" * length + "c"} for length in (200, 1)]
+    assert "1 row whose chosen and rejected" in told(pipeline.prepare(rows, pairs=True, max_seq_len=99))
+    with pytest.raises(UserError, match="in every pair, the chosen and the rejected answer are equal"):
+        pipeline.prepare(rows[:1], pairs=True, max_seq_len=99)

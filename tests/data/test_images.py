@@ -86,6 +86,18 @@ def test_every_spelling_gives_the_same_example(seeing):
     assert all(each[0].images[0].open().tobytes() == noise(0).tobytes() for each in sets)
 
 
+@pytest.mark.parametrize("first", [1, 70], ids=["among the first rows", "later"])
+def test_both_names_of_the_column_in_one_file(seeing, first):
+    several = {"prompt": "What?", "completion": "one", "images": ["0.png"]}
+    for rows in ([ROW] * first + [several], [several] * first + [ROW | {"images": []}]):
+        assert seeing.prepare(rows).train.column("images").tolist() == [1] * len(rows)
+
+
+def test_a_tile_size_that_does_not_fit_the_tokens_is_refused(seeing):
+    with pytest.raises(UserError, match=r"writes 9 tokens for a tile.*image_seq_len=4"):
+        seeing.prepare([ROW], processor_kwargs={"image_seq_len": 9})
+
+
 def test_images_in_any_turn_are_never_supervised(seeing):
     row = chat("<image>", "a", "Now <image>", "b") | {"images": ["0.png", "1.png"]}
     whole = f"u:{BLOCK}</s>a:⟦ a</s>⟧u: Now {BLOCK}</s>a:⟦ b</s>⟧"

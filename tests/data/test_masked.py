@@ -67,3 +67,8 @@ def test_the_command_prepares_data_as_the_recipe_does(encoder, capsys):
 
     assert printed("lora_mlm_distributed", {"text": "a"})["labels"] == [-100, LATER, -100]
     assert "rejected_labels" in printed("lora_dpo_distributed", {"prompt": "q", "chosen": "a", "rejected": "b"})
+
+
+def test_token_types_are_reported(encoder, told):
+    rows = [{"input_ids": [7, 8], "labels": [9, -100], "token_type_ids": types} for types in ([0, 0], [0, 1])]
+    assert "1 row with token_type_ids other than 0" in told(encoder.prepare(rows, masked=True))

@@ -48,7 +48,7 @@ class Layout:
     format: str
     columns: dict[str, str]  # from a part, such as `prompt`, to its column's plain name
     description: str
-    latecomers: dict[str, str]  # from a name to an optional part that the first rows lack, and later ones may have
+    latecomers: dict[str, str]  # from a name to an optional part, read in the rows that have it under no other
     unread_images: str | None = None  # a column that looks as if it held some
 
     @property
@@ -99,12 +99,17 @@ def detect(found: list[str], source: Source, file: str) -> Layout:
     read = ", ".join(
         spelled[column] if column == part else f"{spelled[column]} as {part}" for part, column in columns.items()
     )
-    left = [spelled[column] for column in spelled if column not in columns.values()]
+    # Rows with one image and rows with several may each use their own name.
+    also = _spellings(source)["images"] if "images" in columns and "images" not in chosen else ()
+    second = {name: "images" for name in also if name not in columns.values()}
+    left = [spelled[column] for column in spelled if column not in (*columns.values(), *second)]
     description = f"{name} (reads {read}{'; ignores ' + ', '.join(left[:12]) if left else ''})"
     absent = [part for part in optional if part not in columns and part != "messages"]
     later = {name: part for part in absent for name in _spellings(source)[part] if name not in spelled}
     unread = [spelled[column] for column in _SPELLINGS["images"] if column in spelled and "images" not in columns]
-    return Layout(name, columns, description, later, unread[0] if unread and source.columns.images is None else None)
+    return Layout(
+        name, columns, description, later | second, unread[0] if unread and source.columns.images is None else None
+    )
 
 
 def _family(

@@ -87,6 +87,10 @@ class Encoder:
                     raise UserError(f"{message} dataset.on_error=skip leaves such rows out.") from None
                 tally.add(remarks.SKIPPED, message.rstrip("."))
                 continue
+            if self.pairs and any(np.array_equal(chosen.keys, rejected.keys) for chosen, rejected in groups):
+                noted.add(remarks.SAME_ANSWERS)
+            if self.source.masked and _has_token_types(columns):
+                noted.add(remarks.TOKEN_TYPES)
             has_chats |= isinstance(samples[0][0], Chat)
             for group in groups:
                 block.add(group, task.file_index, row.line, row.item)
@@ -238,6 +242,11 @@ def columns_of(row: Row) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BadRow(f"a row must be an object with named columns, and this is {excerpt(value)}.")
     return value
+
+
+def _has_token_types(columns: dict[str, Any]) -> bool:
+    types = columns.get("token_type_ids")
+    return "1" in types if isinstance(types, str) else isinstance(types, list) and any(types)
 
 
 def _labelled(ids: np.ndarray, supervised: np.ndarray) -> Example:

@@ -63,7 +63,10 @@ class RowReader:
 
     def _parts(self, row: dict[str, Any]) -> dict[str, Any]:
         parts = {part: row.get(column) for part, column in self._layout.columns.items()}
-        return parts | {part: row[name] for name, part in self._layout.latecomers.items() if name in row}
+        for name, part in self._layout.latecomers.items():
+            if name in row and (is_missing(parts.get(part)) or parts[part] == []):
+                parts[part] = row[name]
+        return parts
 
     def _missing(self, part: str) -> BadRow:
         return BadRow(f"the row's {self._layout.columns.get(part, part)} is empty or missing.")

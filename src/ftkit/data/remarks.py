@@ -27,3 +27,5 @@ TEXT_LEFT_OUT = "with text beside a tool call, which the chat template leaves ou
 TOOLS_LEFT_OUT = "with tool definitions that the chat template leaves out"
 NO_END_TOKEN = "whose last answer the chat template closes with no end-of-turn token, so it does not teach stopping"
 NO_CHAT = "without a chat, so dataset.system_prompt, chat_template_kwargs and split_turns do not apply"
+SAME_ANSWERS = "whose chosen and rejected answers are equal, as far as dataset.max_seq_len keeps them"
+TOKEN_TYPES = "with token_type_ids other than 0, which are not read. Every token is trained as type 0"

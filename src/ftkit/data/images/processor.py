@@ -132,6 +132,15 @@ class Processor:
                     f"The processor makes tiles of {tile[1]} × {tile[0]}, and the encoder of {self._subject} takes "
                     f"{side} × {side}. Check dataset.processor_kwargs and the files in {self._folder}."
                 )
+        if self._kind == "idefics3":
+            tiles, _, height, width = outputs["pixel_values"].shape[-4:]
+            side = self._config.vision_config.patch_size * self._config.scale_factor
+            given, wanted = int((ids == self.placeholder).sum()) // tiles, (height // side) * (width // side)
+            if given != wanted:
+                raise UserError(
+                    f"The processor writes {given} tokens for a tile of {width} × {height}, and the encoder of "
+                    f"{self._subject} makes {wanted}. Set dataset.processor_kwargs.image_seq_len={wanted}."
+                )
         return ids
 
     @cached_property
