@@ -3,9 +3,12 @@
 import functools
 import math
 import shutil
+from pathlib import Path
 
 import pytest
+import yaml
 
+from ftkit.config.manifest import read_manifest
 from ftkit.errors import UserError
 from ftkit.objectives.reference import Reference
 from tests.data.tiny import VOCABULARY, byte_tokenizer
@@ -119,6 +122,20 @@ def test_it_resumes_exactly_after_the_first_adapter_is_gone(dpo, cases):
     moved = cases.fresh_path()
     cases.ranks.run(1, run_ftkit, [f"resume={checkpoint(whole, 1)}", f"output_dir={moved}", "train.self_check=off"])
     assert_same(Result(moved).outcome, whole.outcome)
+    assert yaml.safe_load((moved / "config.yaml").read_text())["lora"]["init_from"] == str(first)
+
+
+def test_a_resume_forgets_what_no_longer_compares(dpo, cases):
+    options = ("train.global_batch_size=99", "train.max_steps=1", f"dataset.val_path={dpo.data}")
+    first = dpo.train(1, *options, "checkpoint.keep_best=true")
+
+    def resumed(*changes):
+        words = [f"resume={first.folder}", f"output_dir={cases.fresh_path()}", "train.self_check=off", *changes]
+        (seen,) = cases.ranks.run(1, pairs_through_the_reference, [*words, "train.max_steps=2"])
+        return len(seen), read_manifest(checkpoint(Result(Path(words[1].partition("=")[2])), 2)).progress.best_step
+
+    assert resumed("model.dtype=bfloat16")[0] == len(PAIRS)
+    assert resumed("dpo.loss=ipo") == (0, 2)  # its losses are some 30 times as large
 
 
 @full

@@ -71,6 +71,8 @@ def test_it_resumes_exactly_and_with_the_same_teacher_only(cases):
     assert_identical(cases.train("llama", 2, *options, *auto(died_after(cases, whole, 2))), whole)
     with pytest.raises(UserError, match=r"the teacher has changed \(kd\.teacher="):
         cases.train("llama", 2, *options, f"kd.teacher={cases.model('qwen3')}", *auto(died_after(cases, whole, 2)))
+    with pytest.raises(UserError, match="this run has no teacher"):
+        cases.train("llama", 2, *SCHEDULE, *auto(died_after(cases, whole, 2)))
 
 
 def test_vocabularies_that_differ_are_refused(cases, tmp_path):
@@ -82,3 +84,9 @@ def test_vocabularies_that_differ_are_refused(cases, tmp_path):
         cases.train("llama", 1, *words)
     with pytest.raises(UserError, match="its token 260 is '<b>', and the student's is '<a>'"):
         cases.train("llama", 1, *words, f"model.path={tmp_path / 'student'}")
+
+
+def test_an_example_past_the_teachers_positions_is_refused(cases, tmp_path):
+    tiny_model("gpt2", n_positions=24).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"31 tokens, and kd\.teacher was made for 24"):
+        cases.train("llama", 1, "recipe=lora_kd_distributed", f"kd.teacher={tmp_path}")

@@ -20,7 +20,7 @@ from ftkit.plan.plan import Plan
 from ftkit.runtime.shards import local
 from ftkit.runtime.world import World
 
-_PAIRS, _LOG_PROBS = "pairs", "log_probs"
+_PAIRS, _LOG_PROBS, _BITS = "pairs", "log_probs", "bits"
 
 
 def answer_log_probs(outputs: Outputs, batch: Batch) -> Tensor:
@@ -38,6 +38,7 @@ class Reference:
         self._policy = dict(trainable_parameters(network))
         self._adapter = {name: each.detach().clone() for name, each in self._policy.items()}
         self._known: dict[int, list[float]] = {}  # by a pair's content, whichever data set or rank it turns up in
+        self._bits = torch.finfo(plan.dtype).bits
         self._lent = threading.Lock()
 
     def log_probs(self, pairs: Mapping[int, Example]) -> dict[int, list[float]]:
@@ -84,10 +85,12 @@ class Reference:
             # A run that is told to stop may find some ranks a step further in this table than others.
             known = self._known if self.world.rank == 0 else {}
             table = {_PAIRS: torch.tensor(list(known)), _LOG_PROBS: torch.tensor(list(known.values()))}
+            table[_BITS] = torch.tensor([self._bits])
             yield self._adapter | (table if known else {})
 
     def recall(self, stored: Mapping[str, Tensor]) -> None:
-        if _PAIRS in stored:
+        """Figures from another dtype are dropped: their rounding would shift every margin."""
+        if _PAIRS in stored and int(stored.get(_BITS, self._bits)) == self._bits:
             self._known = dict(zip(stored[_PAIRS].tolist(), stored[_LOG_PROBS].tolist(), strict=True))
 
 

@@ -25,7 +25,7 @@ from ftkit.objectives.objective import Remembers
 from ftkit.plan.plan import Plan
 from ftkit.runtime import log
 from ftkit.train.optimizer import scheduled_rate
-from ftkit.train.resuming import state_changes
+from ftkit.train.resuming import as_recorded, loss_changed, state_changes
 from ftkit.train.run import Run
 from ftkit.train.state import TrainState
 
@@ -45,6 +45,7 @@ class Checkpointer:
             "dtype": str(plan.dtype).removeprefix("torch."),
             "ranks": run.world.size,
         }
+        self._recorded = as_recorded(config, run.checkpoint)
         self._latest: Path | None = None
         if run.checkpoint is not None:
             self._restore()
@@ -71,8 +72,10 @@ class Checkpointer:
         self._latest = checkpoint.folder
         progress = self.state.progress = dataclasses.replace(checkpoint.manifest.progress)
         state_changes(config, checkpoint, self._planned, scheduled_rate(config, self.plan, progress.step))
-        if checkpoint.manifest.fingerprints.get("validation data") != self.run.fingerprints["validation data"]:
-            log.info("  Changed: the validation data. Its earlier losses do not compare with the coming ones.")
+        new_data = checkpoint.manifest.fingerprints.get("validation data") != self.run.fingerprints["validation data"]
+        if new_data or loss_changed(config, checkpoint):
+            subject = "the validation data" if new_data else "the objective"
+            log.info(f"  Changed: {subject}. Its earlier losses do not compare with the coming ones.")
             progress.best_step = progress.best_loss = None
 
     @contextlib.contextmanager
@@ -81,7 +84,7 @@ class Checkpointer:
         run, progress = self.run, self.state.progress
         if progress.step < self.plan.steps and run.output.writes:
             self._check_space()
-        run.output.begin(run.config, self.plan, run.checkpoint)
+        run.output.begin(self._recorded, self.plan, run.checkpoint)
         run.world.watch.on_stop(self._stop)
         run.world.wait_for_all()
         with run.world.watch.catching_signals(), _short_collections():
@@ -139,7 +142,7 @@ class Checkpointer:
         self._finish_saving()  # one at a time: they share a process group, and each holds a copy of the state
         run, state = self.run, self.state
         self._saved, self._saved_at = dataclasses.replace(state.progress), time.monotonic()
-        manifest = Manifest(self._saved, dotted_keys(run.config), self._planned, run.fingerprints)
+        manifest = Manifest(self._saved, dotted_keys(self._recorded), self._planned, run.fingerprints)
         with state.objective.memory() if isinstance(state.objective, Remembers) else contextlib.nullcontext() as memory:
             snapshot = take_snapshot(manifest, run.output.metrics, state.parameters, state.optimizer, memory)
         self._saving = threading.Thread(target=self._write, args=(snapshot,), name="ftkit-save", daemon=True)

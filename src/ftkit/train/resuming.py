@@ -1,5 +1,6 @@
 """Which checkpoint a run continues from, and what may have changed since."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,6 +32,7 @@ _FIXED = {
     "train.drop_last": "where an epoch ends",
     "train.max_steps_per_epoch": "where an epoch ends",
 }
+_OF_THE_LOSS = ("dpo.", "mlm.", "kd.ratio", "kd.temperature")
 
 
 def find_checkpoint(config: Config, output: Path, world: World) -> Checkpoint | None:
@@ -45,6 +47,8 @@ def find_checkpoint(config: Config, output: Path, world: World) -> Checkpoint | 
             raise refusal(found, f"{name} was {before} and is now {now}, which changes what is trained")
         if name == "train.global_batch_size" and (config.train.drop_last or config.train.max_steps_per_epoch):
             raise refusal(found, f"{name} was {before} and is now {now}, which changes where an epoch ends")
+        if name == "kd.teacher" and config.kd.teacher is None:
+            raise refusal(found, f"it was distilled from kd.teacher={before}, and this run has no teacher")
         if name in _FIXED:
             raise refusal(found, f"{name} was {before} and is now {now}, which changes {_FIXED[name]}")
     return found
@@ -99,6 +103,16 @@ def _changed_keys(config: Config, checkpoint: Checkpoint) -> list[tuple[str, str
     before, now = defaults | dict(checkpoint.manifest.config), dotted_keys(config)
     known = [name for name in KEYS_OF_THE_RUN if name in before and name != "lora.init_from"]
     return differences({name: before[name] for name in known}, {name: now[name] for name in known})
+
+
+def loss_changed(config: Config, checkpoint: Checkpoint) -> bool:
+    return any(name.startswith(_OF_THE_LOSS) for name, _, _ in _changed_keys(config, checkpoint))
+
+
+def as_recorded(config: Config, checkpoint: Checkpoint | None) -> Config:
+    """With the adapter that the run began from, also where a checkpoint now stands in for it."""
+    first = checkpoint.manifest.config.get("lora.init_from") if checkpoint else None
+    return dataclasses.replace(config, lora=dataclasses.replace(config.lora, init_from=first)) if first else config
 
 
 def changed_input(subject: str, section: str, config: Config, checkpoint: Checkpoint, now: Mapping[str, Any]) -> str:

@@ -7,12 +7,14 @@ from typing import Any
 
 from ftkit.adapters.targets import Targets
 from ftkit.config.schema import Config, LoraConfig, ModelConfig
+from ftkit.data.model_limits import read_limits
 from ftkit.data.tokenizer import load_tokenizer
 from ftkit.errors import UserError
 from ftkit.models.description import ModelDescription, describe_model
 from ftkit.models.network import Network
 from ftkit.plan.plan import Choice, Plan
 from ftkit.plan.workload import Workload
+from ftkit.runtime import log
 from ftkit.train.loading import load_frozen_network
 from ftkit.train.planning import checked_plan
 from ftkit.train.run import Run
@@ -25,11 +27,18 @@ class Teacher:
         self.run = run
         self.model = describe_teacher(run.config, student, tokenizer)
         self.config = teacher_config(run.config)
+        with _blamed_on_the_teacher():
+            self._limits = read_limits(self.config, tokenizer)
 
     def plans(self, student: ModelDescription, work: Workload) -> tuple[Plan, Plan]:
         def checked(config: Config, model: ModelDescription, work: Workload) -> Plan:
             return checked_plan(dataclasses.replace(self.run, config=config), model, work)
 
+        if (positions := self._limits.positions) is not None and work.longest_sequence > positions:
+            fault = f"An example has {work.longest_sequence:,} tokens, and kd.teacher was made for {positions:,}"
+            if self._limits.learned_positions:
+                raise UserError(f"{fault}. Set dataset.max_seq_len to that or less.")
+            log.warn(f"{fault}. Consider a lower dataset.max_seq_len.")
         return plan_both(self.run.config, student, self.model, work, checked)
 
     def load(self, plan: Plan) -> Network:
