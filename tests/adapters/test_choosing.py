@@ -5,7 +5,7 @@ import importlib.util
 
 import pytest
 
-from ftkit.adapters.targets import choose_targets
+from ftkit.adapters.targets import choose_targets, tower_surprises
 from ftkit.config.compose import compose
 from ftkit.errors import UserError
 from ftkit.models.description import describe
@@ -61,6 +61,22 @@ def test_the_layers_of_an_encoders_head_are_trained_only_by_name():
 def test_refusals(family, overrides, message):
     with pytest.raises(UserError, match=message):
         chosen(family, *overrides)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "cause"),
+    [
+        ("llama4", ["model.vision_encoder=lora", "model.projector=lora"], None),
+        ("llama4", ["lora.modules_to_save=[vision_model]"], None),
+        ("llama4", ["model.vision_encoder=lora", "lora.target_modules=[up_proj]"], "names no layer of the vision"),
+        ("llama4", ["model.vision_encoder=frozen", "lora.modules_to_save=[vision_model]"], "trained whole"),
+        ("llama", ["model.projector=lora"], "this model has no projector"),
+    ],
+)
+def test_a_towers_key_without_effect_is_named(family, overrides, cause):
+    job = (compose(overrides).config.model, [word.partition("=")[0] for word in overrides], candidates(family))
+    warnings = tower_surprises(*job, chosen(family, *overrides))
+    assert [cause in each for each in warnings] == ([True] if cause else [])
 
 
 def test_four_bits_without_bitsandbytes_name_the_extra(monkeypatch):

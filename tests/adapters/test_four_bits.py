@@ -5,8 +5,10 @@ import functools
 import pytest
 import torch
 
+from ftkit import build
 from ftkit.adapters import nf4, packed
 from ftkit.checkpoint import packed_weights
+from ftkit.checkpoint.stored_weights import StoredWeights
 from ftkit.config.schema import ModelConfig
 from ftkit.models.description import describe_model
 from ftkit.runtime.shards import local
@@ -124,6 +126,35 @@ def test_the_blocks_take_under_30_percent_and_nothing_unpacked_is_kept(cases, fa
     whole = oracle.load_base(wide(cases, family), torch.bfloat16).model.layers.parameters()
     assert 0.25 < sum(held) / sum(each.nbytes for each in whole if each.ndim > 1) <= 0.30
     assert unpacked == (8,) * size and alive == (0,) * size
+
+
+def bytes_allocated_for_the_blocks(overrides):
+    """When the first weight is read, and the largest read of one of their matrices."""
+    allocated, reads, load, read = [], [], build.load_base_weights, StoredWeights.read
+
+    def loading(model, *rest):
+        matrices = (each for name, each in model.named_parameters() if ".layers." in name and each.ndim > 1)
+        allocated.append(sum(local(each).nbytes for each in matrices if not each.requires_grad))
+        load(model, *rest)
+
+    def reading(self, name, box):
+        values = read(self, name, box)
+        reads.append(values.numel() * (".layers." in name))
+        return values
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "load_base_weights", loading)
+        patch.setattr(StoredWeights, "read", reading)
+        with stepper_for(overrides):
+            return allocated[0], max(reads)
+
+
+def test_the_blocks_never_exist_in_sixteen_bits(cases):
+    keys = (RECIPE, f"model.path={wide(cases, 'mixtral')}", "lora.init_from=null", "model.dtype=bfloat16")
+    ((allocated, largest_read),) = cases.ranks.run(1, bytes_allocated_for_the_blocks, cases.overrides("mixtral", *keys))
+    layers = oracle.load_base(wide(cases, "mixtral"), torch.bfloat16).model.layers
+    assert allocated <= 0.30 * sum(each.nbytes for each in layers.parameters() if each.ndim > 1)
+    assert largest_read <= layers[0].mlp.experts.gate_up_proj[0].numel()
 
 
 def unpacking_calls(overrides):

@@ -10,10 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from ftkit.config.compose import compose
 from ftkit.errors import UserError
+from tests.data.tiny import byte_tokenizer
 from tests.support import oracle
 from tests.support.cases import BATCH_SIZE, STEPS, assert_same, make_row, write_rows
-from tests.support.zoo import VOCABULARY
+from tests.support.zoo import VOCABULARY, tiny_model
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,27 @@ def test_a_new_adapter_starts_as_the_base_model_and_is_continued_from_its_run(ca
     assert [first.column("eval_loss")[0], second.column("loss")[0]] == pytest.approx([loaded] * 2, rel=1e-5)
 
 
+def test_an_adapter_replaces_the_towers_of_a_preset(cases):
+    config = compose(["model=llama4_scout", f"lora.init_from={cases.adapter('llama4')}"]).config
+    assert (config.model.projector, compose(["model=llama4_scout"]).config.model.projector) == ("frozen", "lora")
+
+
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_added_tokens_keep_the_heads_bias(cases, size):
+    """One has a row in the model's tables, and one is past their end."""
+    model, base = tiny_model("phi", vocab_size=261), cases.fresh_path()
+    model.lm_head.bias.data.normal_(mean=2)
+    model.save_pretrained(base)
+    byte_tokenizer().save_pretrained(base)
+    rows = [{"input_ids": ids, "labels": ids} for ids in ([5, 260, 6, 261, 7], [261, 260, 260, 9])]
+    keys = (f"model.path={base}", "lora.init_from=null", "dataset.added_tokens=[Ahoy,Avast]", f"parallel.tp={size}")
+    validation = f"dataset.val_path={write_rows(cases.fresh_path('.jsonl'), rows)}"
+    result = cases.train("llama", size, *keys, validation, "train.self_check=error", rows=rows)
+    model.resize_token_embeddings(262)
+    loaded = peft.PeftModel.from_pretrained(model, result.folder / "adapter")
+    assert result.column("eval_loss") == pytest.approx([oracle.mean_loss(loaded, rows)], rel=1e-5)
+
+
 def test_dense_mlps_beside_frozen_experts_load_in_peft(cases):
     result = cases.train("qwen3_moe", 1, "lora.init_from=null", "lora.experts=false")
     loaded = peft.get_peft_model_state_dict(oracle.load_adapted(cases.model("qwen3_moe"), result.folder / "adapter"))
@@ -56,6 +79,8 @@ def test_dense_mlps_beside_frozen_experts_load_in_peft(cases):
         ({}, ["lora.use_dora=true"], "has lora.use_dora=False"),
         ({}, ["lora.alpha_pattern={q_proj:2}"], "has lora.alpha_pattern={}"),
         ({"init_lora_weights": "pissa"}, [], "uses init_lora_weights=pissa"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, [], "the experts' down_proj alone"),
+        ({"trainable_token_indices": [5]}, [], r"has trainable_token_indices=\[5\]"),
         ({}, ["lora.alpha=1"], "has lora.alpha=8"),
         ({}, ["lora.target_modules=[q_proj]"], "does not fit this run"),
     ],

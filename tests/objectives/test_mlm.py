@@ -51,7 +51,9 @@ def test_it_follows_the_oracle_and_loads_in_peft(cases, family, size, path, over
 
 
 @full
-@pytest.mark.parametrize(("checkpointing", "inductor"), [("false", False), ("true", False), ("false", True)])
+@pytest.mark.parametrize(
+    ("checkpointing", "inductor"), [("false", False), ("true", False), ("false", True), ("true", True)]
+)
 def test_bfloat16_trains_compiled_with_no_mixed_dtypes_and_no_recompile(cases, checkpointing, inductor):
     options = (RECIPE, "model.dtype=bfloat16", f"train.activation_checkpointing={checkpointing}")
     result, breaks = train_compiled(cases, "modernbert", 1, *options, rows=ROWS, inductor=inductor)
@@ -92,6 +94,23 @@ def test_masks_are_the_same_on_any_layout_and_after_a_resume(cases, texts):
     whole = cases.train("llama", 2, *options)
     assert_same(cases.train("llama", 1, *options).outcome, whole.outcome)
     assert_identical(cases.train("llama", 2, *options, *auto(died_after(cases, whole, 4))), whole)
+
+
+@full
+def test_it_resumes_exactly_with_berts_dropout(cases, texts):
+    options = (*texts[1], *SCHEDULE, "checkpoint.every_steps=2")
+    whole = cases.train("llama", 1, *options)
+    assert_identical(cases.train("llama", 1, *options, *auto(died_after(cases, whole, 4))), whole)
+
+
+def test_tied_tables_beside_a_bias_stay_tied_in_a_later_run(cases):
+    keys = (RECIPE, "lora.init_from=null", "lora.modules_to_save=[decoder]", "lora.ensure_weight_tying=true")
+    first = cases.train("modernbert", 1, *keys, rows=ROWS)
+    later = cases.train("modernbert", 1, RECIPE, f"lora.init_from={first.folder}", rows=ROWS).outcome.adapter
+    head, embeddings = (
+        tensor for key, tensor in later.items() if key.endswith(("decoder.weight", "embeddings.weight"))
+    )
+    assert head.equal(embeddings)
 
 
 def test_each_epoch_has_masks_of_its_own(cases, texts):

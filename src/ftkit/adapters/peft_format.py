@@ -1,6 +1,6 @@
 """An adapter's config and tensors as PEFT stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -94,8 +94,22 @@ def refuse_other_variants(peft: Mapping[str, Any], where: str) -> None:
     used += [f"bias={peft['bias']}"] if peft.get("bias", "none") != "none" else []
     if peft.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
         used.append(f"init_lora_weights={peft['init_lora_weights']}")
+    matrices = {name.rpartition(".")[2] for name in peft.get("target_parameters") or ()}
+    if len(alone := matrices & {"gate_up_proj", "down_proj"}) == 1:
+        used.append(f"target_parameters with the experts' {alone.pop()} alone")
     if used:
         raise UserError(f"The adapter in {where} uses {', '.join(used)}, which ftkit cannot train.")
+
+
+def refuse_other_tokens(peft: Mapping[str, Any], tokens: Sequence[int], where: str) -> None:
+    """The stored rows do not say whose they are, so as many other tokens would load without a fault."""
+    indices = peft.get("trainable_token_indices") or {}
+    for theirs in indices.values() if isinstance(indices, dict) else [indices]:
+        if theirs != list(tokens):
+            raise UserError(
+                f"The adapter in {where} has trainable_token_indices={theirs}, and dataset.added_tokens gives "
+                f"{list(tokens)}. ftkit trains the rows of those tokens only, in rising order."
+            )
 
 
 def to_peft(model: nn.Module, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -116,8 +130,8 @@ def check_fit(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], where: st
             there, here = (list(found[key]) if key in found else "absent" for found in (shapes, expected))
             raise UserError(
                 f"The adapter in {where} does not fit this run: {key.removeprefix(PREFIX)} is {there} there and {here} "
-                "here. Check model.path, lora.rank, lora.target_modules, lora.experts, lora.modules_to_save and "
-                "dataset.added_tokens."
+                "here. Check model.path, lora.rank, lora.target_modules, lora.experts, lora.modules_to_save, "
+                "model.vision_encoder, model.projector and dataset.added_tokens."
             )
 
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from peft import LoraConfig as PeftConfig
@@ -105,6 +105,18 @@ def choose_saved(lora: LoraConfig, model: ModelConfig, found: Candidates) -> tup
         if path in chosen and not (outermost and path.startswith(f"{outermost[-1]}.")):
             outermost.append(path)
     return tuple(outermost)
+
+
+def tower_surprises(model: ModelConfig, typed: Collection[str], found: Candidates, targets: Targets) -> Iterator[str]:
+    """Where other keys decide against `model.vision_encoder` or `model.projector`."""
+    for key, layers in (("vision_encoder", found.vision), ("projector", found.projector)):
+        mode, part = getattr(model, key), key.replace("_", " ")
+        whole = any(map(targets.trains_whole, layers))
+        if mode == "lora" and not whole and not set(layers) & set(targets.linears):
+            cause = f"lora.target_modules names no layer of the {part}" if layers else f"this model has no {part}"
+            yield f"model.{key}=lora has no effect: {cause}."
+        if mode == "frozen" and whole and f"model.{key}" in typed:
+            yield f"model.{key}=frozen has no effect: lora.modules_to_save has the {part} trained whole."
 
 
 def quantised_layers(found: Candidates, modules_to_save: Sequence[str] = ()) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ftkit.adapters.peft_format import PREFIX, adapts_tied_weight, generates, peft_config, refuse_other_variants
+from ftkit.adapters.peft_format import (
+    PREFIX,
+    adapts_tied_weight,
+    generates,
+    peft_config,
+    refuse_other_tokens,
+    refuse_other_variants,
+)
 from ftkit.checkpoint.model_card import model_card
 from ftkit.config.adapter_defaults import (
     SAVED_DATASET_KEYS,
@@ -38,10 +45,13 @@ class StoredAdapter:
     base: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
-def read_adapter(path: str, lora: LoraConfig) -> StoredAdapter:
+def read_adapter(path: str, lora: LoraConfig, tokens: Sequence[int] | None = None) -> StoredAdapter:
+    """`tokens` are the ids whose embeddings the run trains."""
     folder = find_adapter(path)
     peft = read_peft_config(folder)
     refuse_other_variants(peft, str(folder))
+    if tokens is not None:
+        refuse_other_tokens(peft, tokens, str(folder))
     for key, theirs in _OF_ITS_MEANING.items():
         ours = getattr(lora, key)
         stored = peft.get(theirs) or type(ours)()
@@ -77,6 +87,7 @@ def companion_files(model: nn.Module, config: Config, tokenizer: Any) -> dict[st
     settings = {
         "recipe": config.recipe,
         "model": {"quantization": config.model.quantization},
+        "lora": {"ensure_weight_tying": config.lora.ensure_weight_tying},
         "dataset": {name: dataset[name] for name in SAVED_DATASET_KEYS},
         "trained_on": {name: dataset[name] for name in TRAINED_ON_KEYS},
     }

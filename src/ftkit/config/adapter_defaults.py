@@ -76,12 +76,17 @@ def _targets(peft: dict[str, Any], keys: list[str]) -> dict[str, Any]:
     targets = {"lora.target_modules": names, "lora.experts": bool(peft.get("target_parameters"))}
     if saved := [name for name in peft.get("modules_to_save") or () if any(f".{name}." in f".{key}" for key in keys)]:
         targets["lora.modules_to_save"] = saved
-    for path in linears:
-        if PROJECTOR.search(path):
-            targets["model.projector"] = "lora"
-        elif re.search("vision|visual|audio", path):
-            targets["model.vision_encoder"] = "lora"
+    adapted, trained = ({_tower_key(path) for path in paths} for paths in (linears, keys))
+    for key in ("model.projector", "model.vision_encoder") if keys else ():
+        if key in adapted or key not in trained:  # one that is trained whole is in `modules_to_save`
+            targets[key] = "lora" if key in adapted else "frozen"
     return targets
+
+
+def _tower_key(path: str) -> str | None:
+    if PROJECTOR.search(path):
+        return "model.projector"
+    return "model.vision_encoder" if re.search("vision|visual|audio", path) else None
 
 
 def adapter_defaults(path: str) -> dict[str, Any]:
@@ -97,6 +102,8 @@ def adapter_defaults(path: str) -> dict[str, Any]:
             values |= {f"dataset.{name}": dataset[name] for name in SAVED_DATASET_KEYS if name in dataset}
             if quantization := saved.get("model", {}).get("quantization"):
                 values["model.quantization"] = quantization
+            if saved.get("lora", {}).get("ensure_weight_tying"):  # PEFT's own flag is off beside a head's bias
+                values["lora.ensure_weight_tying"] = True
         except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"Cannot read {folder / SETTINGS_FILE}: {error}") from error
     return values

@@ -28,7 +28,7 @@ def check_data(run: Run, data: Data) -> None:
 def load_network(run: Run, model: ModelDescription, plan: Plan) -> Network:
     config = run.config
     adapter = str(run.checkpoint.folder) if run.checkpoint else config.lora.init_from
-    start = read_adapter(adapter, config.lora) if adapter else config.seed
+    start = read_adapter(adapter, config.lora, plan.targets.tokens) if adapter else config.seed
     weights = _stored_weights(run, config.model, model)
     _record(run, "base model", model_fingerprint(weights.folder, run.world), fixed_by="model")
     return _built(run, model, weights, config.lora, plan, start)

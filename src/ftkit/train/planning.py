@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
+from ftkit.adapters.targets import choose_targets, tower_surprises
 from ftkit.errors import UserError
 from ftkit.models.attention.kernel_check import kernel_mismatch
 from ftkit.models.description import ModelDescription
@@ -25,6 +26,10 @@ def checked_plan(run: Run, model: ModelDescription, work: Workload) -> Plan:
     if run.checkpoint is not None:
         work = dataclasses.replace(work, done=run.checkpoint.manifest.progress)
     distrusted: dict[str, str] = {}
+    targets = choose_targets(run.config.lora, run.config.model, model.candidates, work.added_tokens)
+    typed = [name for name, origin in run.origins.items() if origin == "command line"]
+    for warning in tower_surprises(run.config.model, typed, model.candidates, targets):
+        log.warn(warning)
     while True:
         plan = make_plan(run.config, model, work, run.world, distrusted)
         if run.config.train.self_check == "off":
