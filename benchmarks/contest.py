@@ -82,7 +82,7 @@ class Measurement:
     first_step_after: float  # seconds from the start of the process
     peak_gib: float
     first_loss: float
-    late_graphs: int | None  # compiled after the first step
+    late_graphs: int | None  # compiled after the warm-up
 
 
 def measure(contender: Contender, work: Work) -> Measurement | None:
@@ -94,9 +94,10 @@ def measure(contender: Contender, work: Work) -> Measurement | None:
             if first_step is None and metrics.exists() and metrics.stat().st_size:
                 first_step = time.monotonic() - started
             time.sleep(0.1)
+        output.seek(0)
+        printed = output.read()
         if process.returncode:
-            output.seek(0)
-            print(f"{contender} failed: {output.read()[-600:]}", file=sys.stderr)
+            print(f"{contender} failed: {printed[-600:]}", file=sys.stderr)
             return None
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     first, steady = lines[0], lines[len(lines) // 2 :]
@@ -106,6 +107,8 @@ def measure(contender: Contender, work: Work) -> Measurement | None:
         f"{contender}: {rate:,.4g} {work.unit}/s, {steady[-1]['peak_memory_gib']:.2f} GiB", file=sys.stderr, flush=True
     )
     late = lines[-1]["compiled_graphs"] - first["compiled_graphs"] if "compiled_graphs" in first else None
+    if "Step 1 compiled again" in printed:  # the first line's count already includes it
+        late += 1
     waited = first_step or time.monotonic() - started
     return Measurement(rate, waited, steady[-1]["peak_memory_gib"], first["loss"], late)
 

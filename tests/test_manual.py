@@ -2,9 +2,12 @@
 
 import ast
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+from ftkit.config.compose import compose
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,3 +36,12 @@ def test_troubleshooting_quotes_real_messages():
     texts = "\n".join(str(node.value) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
     quoted = re.findall(r"^\| `(.+?)` \|", (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert quoted and not [message for message in quoted if message not in texts]
+
+
+@pytest.mark.parametrize("name", ["adapters", "distillation", "dpo", "images", "masked-lm", "qlora"])
+def test_the_commands_of_a_recipes_page_compose(name):
+    text = (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8").replace("\\\n", " ")
+    commands = re.findall(r"^ *(?:ftkit run|torchrun .* -m ftkit.run) (.*)", text, re.MULTILINE)
+    assert commands
+    for command in commands:
+        compose(shlex.split(command, comments=True))

@@ -37,7 +37,7 @@ def test_the_loss_falls_and_peft_reproduces_it(ranks, tmp_path, overrides):
 
     config = compose(words).config
     held_out = prepare_data(config, load_tokenizer(config)).validation
-    rows = [{name: ids.tolist() for name, ids in vars(held_out[index]).items()} for index in range(len(held_out))]
+    rows = [{"input_ids": each.input_ids.tolist(), "labels": each.labels.tolist()} for each in held_out]
     base = transformers.AutoModelForCausalLM.from_pretrained(config.model.path, dtype=torch.float32)
     before = oracle.mean_loss(base, rows)
     with warnings.catch_warnings():

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ftkit.errors import UserError
+from ftkit.runtime import log
 from tests.data.tiny import byte_tokenizer
 from tests.support import oracle, pictures
 from tests.support.cases import SETTINGS, Result, assert_same, run_ftkit, write_rows
@@ -35,7 +36,7 @@ def cells(wanted):
 def family_of(recipe, subject):
     special = {"routed experts": "mixtral", "vision encoder": "idefics3"}
     return next((family for words, family in special.items() if words in subject), None) or (
-        "modernbert" if recipe == "lora_mlm" else "llama"
+        "modernbert" if recipe == "lora_mlm" else "llama_tied" if "tied" in subject else "llama"
     )
 
 
@@ -89,8 +90,11 @@ def test_a_refusal_comes_before_the_weights_and_names_a_key(cases, recipe, subje
 
 def run_without_inductor(overrides):
     torch._dynamo.reset()
-    with torch.compiler.set_stance(force_backend="eager"):
+    with torch.compiler.set_stance(force_backend="eager"), pytest.MonkeyPatch.context() as patch:
+        warnings = []
+        patch.setattr(log, "warn", warnings.append)
         run_ftkit(overrides)
+    assert not [each for each in warnings if "compiled again" in each]
 
 
 @functools.cache
