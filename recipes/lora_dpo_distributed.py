@@ -1,6 +1,6 @@
 """Direct preference optimisation with LoRA. The reference is the model as it is at step 0."""
 
-from ftkit.data.pairs import paired
+from ftkit.data.pairs import paired, refuse_equal_answers
 from ftkit.data.prepare import prepare_data
 from ftkit.data.summary import report
 from ftkit.data.tokenizer import load_tokenizer
@@ -22,6 +22,8 @@ def main(run: Run) -> None:
     tokenizer = load_tokenizer(config)
     data = prepare_data(config, tokenizer, pairs=True)
     report(data)
+    if not config.dpo.sft_weight:
+        refuse_equal_answers(data)
     data = paired(data)
     check_data(run, data)
 

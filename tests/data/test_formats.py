@@ -5,6 +5,7 @@ import json
 import pytest
 
 from ftkit.data.chat.template import DEFAULT_TEMPLATE, PROBE_TOOLS
+from ftkit.data.pairs import refuse_equal_answers
 from ftkit.data.prepare import prepare_data
 from ftkit.errors import UserError
 from tests.data.tiny import VOCABULARY, assistant, byte_tokenizer, chat, trl_template, turn, user
@@ -209,6 +210,7 @@ def test_bad_row_is_named_or_skipped_and_counted(pipeline, told, good, bad, caus
 
 def test_pairs_whose_answers_are_equal_after_truncation(pipeline, told):
     rows = [{"prompt": "q", "chosen": "a" * 200 + "b", "rejected": "a" * length + "c"} for length in (200, 1)]
-    assert "1 row whose chosen and rejected" in told(pipeline.prepare(rows, pairs=True, max_seq_len=99))
+    refuse_equal_answers(data := pipeline.prepare(rows, pairs=True, max_seq_len=99))
+    assert "1 row whose chosen and rejected" in told(data)
     with pytest.raises(UserError, match="in every pair, the chosen and the rejected answer are equal"):
-        pipeline.prepare(rows[:1], pairs=True, max_seq_len=99)
+        refuse_equal_answers(pipeline.prepare(rows[:1], pairs=True, max_seq_len=99))

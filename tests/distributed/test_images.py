@@ -76,9 +76,9 @@ def test_a_resumed_run_is_the_same_in_bfloat16_though_the_encoder_skipped_a_step
     assert_identical(pictures.train(*job, *auto(died_after(pictures.cases, unbroken, 2))), unbroken)
 
 
-def from_the_start(pictures, *overrides, data=None):
+def from_the_start(pictures, *overrides, data=None, family="idefics3"):
     output = pictures.cases.fresh_path()
-    paths = (f"model.path={pictures.model('idefics3')}", f"dataset.path={data or pictures.data}")
+    paths = (f"model.path={pictures.model(family)}", f"dataset.path={data or pictures.data}")
     pictures.cases.ranks.run(1, run_ftkit, [*SETTINGS, *paths, f"output_dir={output}", *overrides])
     return Result(output)
 
@@ -110,5 +110,7 @@ def test_pairs_take_images_and_distillation_refuses_them(pictures):
 @full
 def test_a_processor_that_does_not_fit_the_encoder_is_named(pictures):
     data = write_rows(pictures.folder / "one.jsonl", [asked("What?", "one", "0.png")])
-    with pytest.raises(UserError, match=r"features for \d+ image tokens"):
+    with pytest.raises(UserError, match="writes 3 tokens for a tile"):
         from_the_start(pictures, "dataset.processor_kwargs.image_seq_len=3", data=data)
+    with pytest.raises(UserError, match=r"features for \d+ image tokens"):
+        from_the_start(pictures, "dataset.processor_kwargs.patch_size=14", data=data, family="llava")

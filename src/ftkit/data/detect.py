@@ -48,7 +48,7 @@ class Layout:
     format: str
     columns: dict[str, str]  # from a part, such as `prompt`, to its column's plain name
     description: str
-    latecomers: dict[str, str]  # from a name to an optional part, read in the rows that have it under no other
+    latecomers: dict[str, str]  # from a name to an optional part that later rows may have under that name
     unread_images: str | None = None  # a column that looks as if it held some
 
     @property
@@ -58,7 +58,8 @@ class Layout:
 
 def known_names(source: Source) -> frozenset[str]:
     usual = (name for names in _spellings(source).values() for name in names)
-    return frozenset([*usual, *map(plain_name, _chosen_columns(source).values())])
+    reported = ["token_type_ids"] if source.masked else []
+    return frozenset([*usual, *reported, *map(plain_name, _chosen_columns(source).values())])
 
 
 def _spellings(source: Source) -> dict[str, tuple[str, ...]]:

@@ -64,7 +64,7 @@ class RowReader:
     def _parts(self, row: dict[str, Any]) -> dict[str, Any]:
         parts = {part: row.get(column) for part, column in self._layout.columns.items()}
         for name, part in self._layout.latecomers.items():
-            if name in row and (is_missing(parts.get(part)) or parts[part] == []):
+            if name in row and (part != "images" or is_missing(parts.get(part)) or parts[part] == []):
                 parts[part] = row[name]
         return parts
 

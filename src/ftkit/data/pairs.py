@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from ftkit.data import remarks
 from ftkit.data.example import Example
 from ftkit.data.prepare import Data
 from ftkit.data.selection import Selection
+from ftkit.errors import UserError
 
 
 class Pairs(Selection):
@@ -35,3 +37,13 @@ def paired(data: Data) -> Data:
     if data.validation is not None and data.validation_rejected is not None:
         validation = Pairs(data.validation, data.validation_rejected)
     return dataclasses.replace(data, train=Pairs(data.train, data.train_rejected), validation=validation)
+
+
+def refuse_equal_answers(data: Data) -> None:
+    """Where no training pair has a preference to learn."""
+    stores = [store for store, _ in data.train.picks]
+    if all(2 * store.manifest.tally.count(remarks.SAME_ANSWERS) == len(store.records) for store in stores):
+        raise UserError(
+            "There is nothing to train on: in every pair, the chosen and the rejected answer are equal as far as "
+            "dataset.max_seq_len keeps them. Raise it, or check dataset.columns."
+        )

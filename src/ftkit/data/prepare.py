@@ -71,8 +71,6 @@ def prepare_data(config: Config, tokenizer: Any, *, pairs: bool = False, masked:
             tokenizer.chat_template = processor.own_template
             return prepare_data(config, tokenizer, pairs=pairs, masked=masked)
         _check_trainable(source, stores[-1])
-    if pairs and not config.dpo.sft_weight:
-        _check_preferences(stores[: len(training)])
     warnings = _unread_files(located) + _check_positions(stores, limits)
     if any(store.manifest.has_chats for store in stores) and not tokenizer.chat_template:
         tokenizer.chat_template = DEFAULT_TEMPLATE
@@ -137,14 +135,6 @@ def _check_trainable(source: Source, store: Store) -> None:
     else:
         cause = "no token is supervised: after each row's first token, every label is -100"
     raise UserError(f"There is nothing to train on in {source.path_key}={source.path}: {cause}.")
-
-
-def _check_preferences(stores: list[Store]) -> None:
-    if all(2 * store.manifest.tally.count(remarks.SAME_ANSWERS) == len(store.records) for store in stores):
-        raise UserError(
-            "There is nothing to train on: in every pair, the chosen and the rejected answer are equal as far as "
-            "dataset.max_seq_len keeps them. Raise it, or check dataset.columns."
-        )
 
 
 def _unread_files(located: list[Located]) -> list[str]:

@@ -89,8 +89,8 @@ class Reference:
             yield self._adapter | (table if known else {})
 
     def recall(self, stored: Mapping[str, Tensor]) -> None:
-        """Figures from another dtype are dropped: their rounding would shift every margin."""
-        if _PAIRS in stored and int(stored.get(_BITS, self._bits)) == self._bits:
+        """Figures from another dtype, or an unknown one, are computed again: their rounding would shift each margin."""
+        if _BITS in stored and int(stored[_BITS]) == self._bits:
             self._known = dict(zip(stored[_PAIRS].tolist(), stored[_LOG_PROBS].tolist(), strict=True))
 
 

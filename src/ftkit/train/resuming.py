@@ -47,7 +47,7 @@ def find_checkpoint(config: Config, output: Path, world: World) -> Checkpoint | 
             raise refusal(found, f"{name} was {before} and is now {now}, which changes what is trained")
         if name == "train.global_batch_size" and (config.train.drop_last or config.train.max_steps_per_epoch):
             raise refusal(found, f"{name} was {before} and is now {now}, which changes where an epoch ends")
-        if name == "kd.teacher" and config.kd.teacher is None:
+        if name == "kd.teacher" and config.kd.teacher is None and config.resume == "auto":  # a path inherits it
             raise refusal(found, f"it was distilled from kd.teacher={before}, and this run has no teacher")
         if name in _FIXED:
             raise refusal(found, f"{name} was {before} and is now {now}, which changes {_FIXED[name]}")
@@ -106,13 +106,18 @@ def _changed_keys(config: Config, checkpoint: Checkpoint) -> list[tuple[str, str
 
 
 def loss_changed(config: Config, checkpoint: Checkpoint) -> bool:
-    return any(name.startswith(_OF_THE_LOSS) for name, _, _ in _changed_keys(config, checkpoint))
+    keys = _OF_THE_LOSS if config.kd.teacher else (*_OF_THE_LOSS, "kd.teacher")
+    return any(name.startswith(keys) for name, _, _ in _changed_keys(config, checkpoint))
 
 
 def as_recorded(config: Config, checkpoint: Checkpoint | None) -> Config:
     """With the adapter that the run began from, also where a checkpoint now stands in for it."""
-    first = checkpoint.manifest.config.get("lora.init_from") if checkpoint else None
-    return dataclasses.replace(config, lora=dataclasses.replace(config.lora, init_from=first)) if first else config
+    if checkpoint is None or not config.lora.init_from:
+        return config
+    stands_in = Path(config.lora.init_from).resolve().parent == checkpoint.folder.resolve().parent
+    if not stands_in or not (first := checkpoint.manifest.config.get("lora.init_from")):
+        return config
+    return dataclasses.replace(config, lora=dataclasses.replace(config.lora, init_from=first))
 
 
 def changed_input(subject: str, section: str, config: Config, checkpoint: Checkpoint, now: Mapping[str, Any]) -> str:

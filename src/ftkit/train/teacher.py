@@ -28,15 +28,15 @@ class Teacher:
         self.model = describe_teacher(run.config, student, tokenizer)
         self.config = teacher_config(run.config)
         with _blamed_on_the_teacher():
-            self._limits = read_limits(self.config, tokenizer)
+            self._positions = read_limits(self.config, tokenizer).positions
 
     def plans(self, student: ModelDescription, work: Workload) -> tuple[Plan, Plan]:
         def checked(config: Config, model: ModelDescription, work: Workload) -> Plan:
             return checked_plan(dataclasses.replace(self.run, config=config), model, work)
 
-        if (positions := self._limits.positions) is not None and work.longest_sequence > positions:
+        if (positions := self._positions) is not None and work.longest_sequence > positions:
             fault = f"An example has {work.longest_sequence:,} tokens, and kd.teacher was made for {positions:,}"
-            if self._limits.learned_positions:
+            if _has_position_table(self.model):
                 raise UserError(f"{fault}. Set dataset.max_seq_len to that or less.")
             log.warn(f"{fault}. Consider a lower dataset.max_seq_len.")
         return plan_both(self.run.config, student, self.model, work, checked)
@@ -102,6 +102,11 @@ def teacher_config(config: Config) -> Config:
         train=dataclasses.replace(config.train, compile=False, activation_checkpointing=True),
         parallel=dataclasses.replace(config.parallel, keep_gathered=config.parallel.keep_gathered is True),
     )
+
+
+def _has_position_table(model: ModelDescription) -> bool:
+    embeddings = (*model.candidates.tables, *dict(model.candidates.refused))
+    return any(path.endswith(("wpe", "embed_positions", "position_embeddings")) for path in embeddings)
 
 
 def _vocabulary_difference(student: ModelDescription, ours: Any, teacher: ModelDescription, theirs: Any) -> str | None:
