@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ftkit.runtime.device import acts_as_cpu
 
-# Past this, MKL's float32 matmul loses about 7% of its rate.
+# Past this, MKL's float32 matmul loses up to 7% of its rate.
 _COLUMNS_PER_THREAD = 384
 
 
