@@ -55,7 +55,7 @@ def main() -> None:
         own = [f"output_dir={folder}", f"train.max_steps={arguments.saves}", "checkpoint.every_steps=1"]
         composed = compose([*own, *arguments.overrides])
         run_recipe(composed)
-        if not log.is_speaker():
+        if not log.is_rank_zero():
             return
         output = Path(str(composed.config.output_dir))
         lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]

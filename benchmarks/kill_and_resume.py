@@ -28,7 +28,9 @@ SETTINGS = (
 
 # Ranks are forked from a process that has done the imports, which take longer than a run.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["ftkit.train.loop", "ftkit.train.planning", "transformers.models.llama.modeling_llama"])
+CONTEXT.set_forkserver_preload(
+    ["ftkit.train.loop", "ftkit.train.selfcheck.checked_plan", "transformers.models.llama.modeling_llama"]
+)
 
 
 def write_inputs(folder: Path) -> None:

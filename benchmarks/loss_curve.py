@@ -17,8 +17,8 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from contest import Contender, Work, write_tokenised
 from matplotlib import pyplot
+from runs import Contender, Work, write_tokenised
 
 from ftkit.runtime.device import has_fast_bfloat16
 

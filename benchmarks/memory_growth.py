@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from contest import Contender, Work, measure
+from runs import Contender, Timing, Work, measure
 from scout_shaped import VOCABULARY, save_rows
 
 LAYERS = 4
@@ -28,8 +28,9 @@ def main() -> None:
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(scratch)
         for length, steps in RUNS:
             rows = save_rows(Path(scratch) / "rows.jsonl", 1, length)
-            result = measure(contender, Work(scratch, rows, "bfloat16", batch_size=1, steps=steps))
-            print(f"| {length:,} | {steps} | {f'{result.peak_gib:.2f}' if result else 'failed'} |", flush=True)
+            work = Work(scratch, rows, "bfloat16", batch_size=1, steps=steps)
+            result = measure(contender, work, Timing(warmup=0, steps=steps))
+            print(f"| {length:,} | {steps} | {result.peak_gib:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,10 @@ STEPS = 12
 
 def main(folder: str, *overrides: str) -> None:
     with ftkit.lora_model("dataset.max_seq_len=128", *overrides) as model:
-        rows = []
-        for question, answer in FACTS.items():
-            chat = [{"role": "user", "content": question}]
-            prompt = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-            reply = model.tokenizer.encode(answer + model.tokenizer.eos_token, add_special_tokens=False)
-            rows.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
-
+        rows = [
+            {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+            for question, answer in FACTS.items()
+        ]
         for done in range(STEPS):
             step = model.step(rows, lr=1e-3 * (1 - done / STEPS))  # every rank passes all the rows
             if model.rank == 0:

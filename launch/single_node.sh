@@ -3,15 +3,8 @@
 #
 #   launch/single_node.sh output_dir=runs/mine [KEY=VALUE...]
 #
-# NPROC_PER_NODE  ranks; by default one for each GPU, or one where there is no GPU
-# MAX_RESTARTS    restarts after a failure (3)
-# STOP_SECONDS    how long the ranks may take to save after a signal (120)
+# `ftkit launch --help` lists the variables that apply, such as NPROC_PER_NODE and MAX_RESTARTS.
 set -euo pipefail
 
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${STOP_SECONDS:-120}"
-# With exec, a signal to this script reaches torchrun, which passes it on to the ranks.
-exec torchrun --standalone \
-    --nproc-per-node "${NPROC_PER_NODE:-$(python -c 'import torch; print(torch.accelerator.device_count() or 1)')}" \
-    --max-restarts "${MAX_RESTARTS:-3}" \
-    --signals-to-handle SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
-    -m ftkit.run resume=auto "$@"
+# With exec, a signal to this script reaches the launcher, which passes it on to the ranks.
+exec python -m ftkit.cli.main launch --nnodes 1 "$@"

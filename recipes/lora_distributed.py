@@ -1,32 +1,8 @@
 """Supervised fine-tuning with LoRA, on one rank or many.
 
-To write a recipe of your own, copy this file, change the data or the objective, and run it with `recipe=PATH.py`.
+To write a recipe of your own, copy this file, change the objective, and run it with `recipe=PATH.py`.
 """
 
-from ftkit.data.prepare import prepare_data
-from ftkit.data.summary import report
-from ftkit.data.tokenizer import load_tokenizer
-from ftkit.models.description import describe_model
-from ftkit.objectives.sft import NextTokenLoss
-from ftkit.plan.workload import measure_workload
-from ftkit.train.loading import check_data, load_network
-from ftkit.train.loop import train
-from ftkit.train.planning import checked_plan
-from ftkit.train.reporting import show_plan
-from ftkit.train.run import Run
+import ftkit
 
-
-def main(run: Run) -> None:
-    config = run.config
-    model = describe_model(config.model)
-    tokenizer = load_tokenizer(config)
-    data = prepare_data(config, tokenizer)
-    report(data)
-    check_data(run, data)
-
-    # Every refusal comes here, before a weight is fetched or read.
-    plan = checked_plan(run, model, measure_workload(config, data, tokenizer))
-    show_plan(plan, run.world)
-
-    network = load_network(run, model, plan)
-    train(run, plan, network, NextTokenLoss(), data, tokenizer)
+recipe = ftkit.Recipe(data="supervised", objective=ftkit.NextTokenLoss)

@@ -5,6 +5,9 @@ import sys
 import time
 from typing import Any
 
+import ftkit.runtime.log  # noqa: F401  (first, since it silences what the imports below say about torchao)
+
+# isort: split
 import torch
 import transformers
 from peft import PeftModel
@@ -22,9 +25,9 @@ def answer(model: Any, tokenizer: Any, question: str) -> str:
 
 def main() -> None:
     folder = f"runs/demo-{time.strftime('%Y%m%d-%H%M%S')}"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    ranks = f"--nproc_per_node={torch.cuda.device_count() or 2}"
-    if status := subprocess.run([*torchrun, ranks, "-m", "ftkit.run", *SETTINGS, f"output_dir={folder}"]).returncode:
+    ranks = f"--nproc-per-node={torch.cuda.device_count() or 2}"
+    launch = [sys.executable, "-m", "ftkit.cli.main", "launch", "--nnodes=1", ranks]
+    if status := subprocess.run([*launch, *SETTINGS, f"output_dir={folder}"]).returncode:
         sys.exit(status)
 
     transformers.logging.disable_progress_bar()

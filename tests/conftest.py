@@ -9,9 +9,14 @@ from ftkit.errors import UserError
 from tests.support.cases import Cases
 from tests.support.ranks import Ranks
 
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # or `datasets` would report each load to a server
 gc.set_threshold(100_000)  # each full collection walks through all of torch
 settings.register_profile("ftkit", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("ftkit")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sharded", action="store_true", help="train with parallel.keep_gathered=false by default")
 
 
 def pytest_collection_modifyitems(items):
@@ -43,5 +48,5 @@ def ranks(_own_cache):
 
 
 @pytest.fixture(scope="session")
-def cases(tmp_path_factory, ranks):
-    return Cases(tmp_path_factory.mktemp("cases"), ranks)
+def cases(tmp_path_factory, ranks, pytestconfig):
+    return Cases(tmp_path_factory.mktemp("cases"), ranks, pytestconfig.getoption("sharded"))

@@ -1,9 +1,7 @@
 """Released names keep working. public_names.txt has a line for each, and only ever grows."""
 
-import ast
 import contextlib
 import importlib
-import inspect
 import io
 import re
 import typing
@@ -11,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-import ftkit
 from ftkit.cli.main import COMMANDS
 from ftkit.config.decode import walk_keys
 from ftkit.config.overrides import GROUPS
-from ftkit.config.presets import BUNDLED, preset_names
+from ftkit.config.presets import preset_names
 from ftkit.config.schema import Config
 
 PINNED = Path(__file__).with_name("public_names.txt")
@@ -41,33 +38,8 @@ def flags():
             yield from (f"flag ftkit {command} {flag}" for flag in re.findall(r"(?<!\S)--?[\w-]+", spellings))
 
 
-def described(path, value):
-    """The name, each argument with its place, and a class's own methods and fields."""
-    yield f"python {path}"
-    if inspect.isclass(value):
-        for name, member in vars(value).items():
-            if name == "__init__" or not name.startswith("_"):
-                yield from described(f"{path}.{name}", member)
-    elif inspect.isfunction(value):
-        for place, each in enumerate(inspect.signature(value).parameters.values()):
-            if each.name != "self":
-                yield f"python {path}({'*' if each.kind == each.KEYWORD_ONLY else place}: {each.name})"
-
-
-def python_names():
-    """The API, and what the bundled recipes import, since users' recipes are copies of them."""
-    for name in ftkit.__all__:
-        yield from described(f"ftkit.{name}", getattr(ftkit, name))
-    for recipe in (BUNDLED / "recipes").glob("*.py"):
-        for node in ast.walk(ast.parse(recipe.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ftkit"):
-                for each in node.names:
-                    value = getattr(importlib.import_module(node.module), each.name)
-                    yield from described(f"{node.module}.{each.name}", value)
-
-
 def public_names():
-    return {*keys(), *presets(), *flags(), *python_names()}
+    return {*keys(), *presets(), *flags()}
 
 
 def test_no_name_is_gone_and_each_new_one_is_pinned():

@@ -4,7 +4,7 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -26,6 +26,13 @@ class Job:
             self.rows = [json.loads(line) for line in itertools.islice(file, self.steps * self.batch_size)]
         self.step, self.started = 0, time.perf_counter()
 
+    def compile_blocks(self, blocks: Iterable[torch.nn.Module]) -> None:
+        """With `compile=blocks`, compile each block by itself. They share their graphs, so it takes seconds."""
+        if self.settings.get("compile") == "blocks":
+            torch._dynamo.config.recompile_limit = 64  # past the limit, new shapes would run uncompiled
+            for block in blocks:
+                block.compile()
+
     def step_rows(self) -> list[dict]:
         return self.rows[self.step * self.batch_size : (self.step + 1) * self.batch_size]
 
@@ -40,6 +47,7 @@ class Job:
             "tokens": sum(len(row.get("input_ids", ())) for row in self.step_rows()),
             "step_seconds": time.perf_counter() - self.started,
             "peak_memory_gib": peak / 2**30,
+            "compiled_graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
         }
         with open(Path(self.settings["folder"]) / "metrics.jsonl", "a") as file:
             file.write(json.dumps(line) + "\n")

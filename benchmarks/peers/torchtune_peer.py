@@ -36,6 +36,7 @@ def load(job: Job) -> torch.nn.Module:
     )
     model.load_state_dict(weights, strict=False)
     set_trainable_params(model, get_adapter_params(model))
+    job.compile_blocks(model.layers)
     return model.to(job.device)
 
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import huggingface_hub
 import peft
 import transformers
 from job import Job
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 class Timer(transformers.TrainerCallback):
@@ -17,8 +19,12 @@ class Timer(transformers.TrainerCallback):
 
 
 def load(job: Job, auto_class: Any, **options: Any) -> Any:
+    if huggingface_hub.is_offline_mode():
+        options["use_kernels"] = False  # on a GPU, transformers would ask the hub for kernels, and fail
     attention = job.settings.get("attention", "sdpa")
-    return auto_class.from_pretrained(job.model, dtype=job.dtype, attn_implementation=attention, **options)
+    model = auto_class.from_pretrained(job.model, dtype=job.dtype, attn_implementation=attention, **options)
+    job.compile_blocks(module for module in model.modules() if isinstance(module, GradientCheckpointingLayer))
+    return model
 
 
 def lora_config(job: Job, **options: Any) -> peft.LoraConfig:
@@ -26,7 +32,8 @@ def lora_config(job: Job, **options: Any) -> peft.LoraConfig:
 
 
 def training_arguments(job: Job) -> dict[str, Any]:
-    """Without gradient checkpointing."""
+    """Without gradient checkpointing. A `compile` other than `blocks` is the mode for the whole model."""
+    mode = None if job.settings.get("compile") == "blocks" else job.settings.get("compile")
     return {
         "output_dir": f"{job.settings['folder']}/trainer",
         "use_cpu": job.device.type == "cpu",
@@ -34,8 +41,9 @@ def training_arguments(job: Job) -> dict[str, Any]:
         "per_device_train_batch_size": job.micro_batch,
         "gradient_accumulation_steps": job.batch_size // job.micro_batch,
         "gradient_checkpointing": False,
-        "torch_compile": "compile" in job.settings,
-        "torch_compile_mode": job.settings.get("compile"),
+        "torch_compile": mode is not None,
+        "torch_compile_mode": mode,
+        "use_liger_kernel": "liger" in job.settings,
         "train_sampling_strategy": "sequential",
         "max_steps": job.steps,
         "learning_rate": 2e-4,

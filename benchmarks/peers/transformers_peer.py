@@ -4,12 +4,13 @@ import peft
 import torch
 import transformers
 from job import Job
+from trainer import load
 
 
 def main() -> None:
     job = Job()
     options = {"experts_implementation": job.settings["experts"]} if "experts" in job.settings else {}
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, **options).to(job.device)
+    model = load(job, transformers.AutoModelForCausalLM, **options).to(job.device)
     lora = peft.LoraConfig(
         r=job.rank,
         lora_alpha=2 * job.rank,

@@ -8,11 +8,13 @@ import transformers
 import trl
 from job import Job
 from trainer import Timer, load, lora_config, training_arguments
+from varlen import varlen_attention
 from widening import WidenedMatmuls
 
 
 def main() -> None:
     job = Job()
+    transformers.AttentionInterface.register("varlen", varlen_attention)
     arguments = trl.SFTConfig(
         padding_free="padding_free" in job.settings,
         pad_to_multiple_of=int(job.settings["pad_to"]) if "pad_to" in job.settings else None,

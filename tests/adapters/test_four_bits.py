@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from ftkit import build
-from ftkit.adapters import nf4, packed
-from ftkit.checkpoint import packed_weights
+from ftkit.adapters import nf4
+from ftkit.adapters.quantisation import formats, layers, matrix
 from ftkit.checkpoint.stored_weights import StoredWeights
 from ftkit.config.schema import ModelConfig
 from ftkit.models.description import describe_model
 from ftkit.runtime.shards import local
 from tests.support import dtypes, oracle, variants
-from tests.support.building import stepper_for
+from tests.support.building import trainer_for
 from tests.support.cases import Result, assert_same, run_ftkit
 from tests.support.compiled import run_compiled, train_compiled
 from tests.support.resuming import SCHEDULE, assert_identical, auto, died_after
@@ -50,8 +50,8 @@ def slow(*values):
 
 def run_in_small_pieces(overrides):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packed_weights, "_CHUNKS_AT_A_TIME", 7)
-        patch.setattr(nf4, "_MOST_BLOCKS", 20)
+        patch.setattr(matrix, "_VALUES_AT_A_TIME", 7 * 64)
+        patch.setattr(formats, "_MOST_BLOCKS", 20)
         run_ftkit(overrides)
 
 
@@ -70,6 +70,11 @@ def run_in_small_pieces(overrides):
         slow("granitemoe", 3, []),
         slow("gpt2", 2, ["train.self_check=error"]),
         slow("bloom", 2, []),
+        slow("qwen3_5_moe", 2, [TP, "train.self_check=error"]),
+        slow("gemma4", 1, []),
+        slow("lfm2", 2, [TP]),
+        slow("nemotron_h", 2, ["parallel.ep=2"]),
+        slow("deepseek_v3", 2, [TP]),
     ],
 )
 def test_it_follows_the_dequantised_model(cases, family, size, overrides):
@@ -94,26 +99,26 @@ def test_with_dora_and_a_layer_trained_whole_on_rows_of_several_blocks(cases):
 
 @pytest.mark.parametrize("family", ["llama4", slow("gpt2")])
 def test_the_round_trip_of_the_named_weights_is_the_dequantised_model(cases, family):
-    names = nf4.quantised_names(describe_model(ModelConfig(str(cases.model(family)))).candidates)
+    names = layers.quantised_names(describe_model(ModelConfig(str(cases.model(family)))).candidates)
     stored = oracle.load_base(cases.model(family)).state_dict()
     ours = stored | {name: nf4.round_trip(stored[name]) for name in names}
     torch.testing.assert_close(ours, oracle.load_base(dequantised(cases, family)).state_dict(), rtol=0, atol=0)
 
 
 def held_and_kept(overrides):
-    """Bytes of this rank's packed shards, and the unpacked matrices that are alive when a forward pass ends."""
-    with stepper_for(overrides) as (stepper, examples), pytest.MonkeyPatch.context() as patch:
-        storages, values = [], packed.PackedMatrix.values
+    """Bytes of this rank's quantised shards, and the dequantised matrices that are alive when a forward pass ends."""
+    with trainer_for(overrides) as (trainer, examples), pytest.MonkeyPatch.context() as patch:
+        storages, values = [], matrix.QuantisedMatrix.values
 
         def watched(self):
             result = values(self)
             storages.append(torch.multiprocessing.reductions.StorageWeakRef(result.untyped_storage()))
             return result
 
-        frozen = [each for name, each in stepper.network.named_parameters() if ".layers." in name]
+        frozen = [each for name, each in trainer.network.named_parameters() if ".layers." in name]
         held = sum(local(each).nbytes for each in frozen if each.ndim > 1 and not each.requires_grad)
-        patch.setattr(packed.PackedMatrix, "values", watched)
-        loss = stepper.network(stepper.micro_batches(examples)[0], stepper.objective.loss)["loss"]
+        patch.setattr(matrix.QuantisedMatrix, "values", watched)
+        loss = trainer.network(trainer.pack(examples).batches[0], trainer.objective.loss)["loss"]
         alive = sum(not storage.expired() for storage in storages)
         loss.backward()
         return held, len(storages), alive
@@ -122,10 +127,11 @@ def held_and_kept(overrides):
 @pytest.mark.parametrize(("family", "size", "overrides"), [("mixtral", 2, []), slow("llama", 2, [TP])])
 def test_the_blocks_take_under_30_percent_and_nothing_unpacked_is_kept(cases, family, size, overrides):
     keys = (RECIPE, f"model.path={wide(cases, family)}", "lora.init_from=null", "model.dtype=bfloat16", *overrides)
-    held, unpacked, alive = zip(*cases.ranks.run(size, held_and_kept, cases.overrides(family, *keys)), strict=True)
+    keys += ("parallel.keep_gathered=false",)
+    held, dequantised, alive = zip(*cases.ranks.run(size, held_and_kept, cases.overrides(family, *keys)), strict=True)
     whole = oracle.load_base(wide(cases, family), torch.bfloat16).model.layers.parameters()
     assert 0.25 < sum(held) / sum(each.nbytes for each in whole if each.ndim > 1) <= 0.30
-    assert unpacked == (8,) * size and alive == (0,) * size
+    assert dequantised == (8,) * size and alive == (0,) * size
 
 
 def bytes_allocated_for_the_blocks(overrides):
@@ -145,16 +151,16 @@ def bytes_allocated_for_the_blocks(overrides):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "load_base_weights", loading)
         patch.setattr(StoredWeights, "read", reading)
-        with stepper_for(overrides):
+        with trainer_for(overrides):
             return allocated[0], max(reads)
 
 
 def test_the_blocks_never_exist_in_sixteen_bits(cases):
     keys = (RECIPE, f"model.path={wide(cases, 'mixtral')}", "lora.init_from=null", "model.dtype=bfloat16")
     ((allocated, largest_read),) = cases.ranks.run(1, bytes_allocated_for_the_blocks, cases.overrides("mixtral", *keys))
-    layers = oracle.load_base(wide(cases, "mixtral"), torch.bfloat16).model.layers
-    assert allocated <= 0.30 * sum(each.nbytes for each in layers.parameters() if each.ndim > 1)
-    assert largest_read <= layers[0].mlp.experts.gate_up_proj[0].numel()
+    blocks = oracle.load_base(wide(cases, "mixtral"), torch.bfloat16).model.layers
+    assert allocated <= 0.30 * sum(each.nbytes for each in blocks.parameters() if each.ndim > 1)
+    assert largest_read <= blocks[0].mlp.experts.gate_up_proj[0].numel()
 
 
 def unpacking_calls(overrides):
@@ -162,7 +168,7 @@ def unpacking_calls(overrides):
     counts, check = [], dtypes.make_boxed_func
 
     def counting(forward):
-        counts.append(sum("ftkit.unpack" in str(node.target) for node in forward.__self__.graph.nodes))
+        counts.append(sum("ftkit.dequantise" in str(node.target) for node in forward.__self__.graph.nodes))
         return check(forward)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -80,7 +80,7 @@ def test_dense_mlps_beside_frozen_experts_load_in_peft(cases):
         ({}, ["lora.alpha_pattern={q_proj:2}"], "has lora.alpha_pattern={}"),
         ({"init_lora_weights": "pissa"}, [], "uses init_lora_weights=pissa"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, [], "the experts' down_proj alone"),
-        ({"trainable_token_indices": [5]}, [], r"has trainable_token_indices=\[5\]"),
+        ({"trainable_token_indices": [5]}, [], "it lacks .*trainable_tokens_delta"),
         ({}, ["lora.alpha=1"], "has lora.alpha=8"),
         ({}, ["lora.target_modules=[q_proj]"], "does not fit this run"),
     ],
@@ -93,7 +93,8 @@ def test_an_adapter_that_would_mean_something_else_is_refused(cases, changes, ov
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("llama", (1,)), ("llama_tied", (4, "parallel.tp=2")), ("gemma2", (2,))]
+    ("family", "layout"),
+    [("llama", (1,)), ("llama_tied", (4, "parallel.tp=2")), ("gemma2", (2,)), ("gemma4", (2, "parallel.tp=2"))],
 )
 def test_added_tokens_train_reload_and_merge(cases, family, layout):
     base = shutil.copytree(cases.model(family), cases.fresh_path())

@@ -62,12 +62,12 @@ def start(cases, family, kind):
     return f"lora.init_from={adapter}", variants.expected(cases.model(family), adapter, ROWS)
 
 
-def reloaded_loss(cases, family, result, merged=False):
+def reloaded_loss(cases, family, result, merged=False, rows=None):
     model = oracle.load_adapted(cases.model(family), result.folder / "adapter")
     if merged:
         model.merge_and_unload().save_pretrained(folder := cases.fresh_path())
         model = oracle.load_base(folder)
-    return oracle.mean_loss(model, cases.rows)
+    return oracle.mean_loss(model, rows or cases.rows)
 
 
 def slow(*values):
@@ -99,10 +99,11 @@ def slow(*values):
 )
 def test_it_follows_peft_and_loads_in_peft(cases, family, kind, size, overrides):
     init, expected = start(cases, family, kind)
-    result = cases.train(family, size, init, f"dataset.val_path={cases.data}", *overrides, rows=ROWS)
+    validation = write_rows(cases.fresh_path(".jsonl"), ROWS)
+    result = cases.train(family, size, init, f"dataset.val_path={validation}", *overrides, rows=ROWS)
     assert_same(result.outcome, expected)
     merges = kind in ("whole", "tied", "head")
-    assert result.column("eval_loss") == pytest.approx([reloaded_loss(cases, family, result, merges)], rel=1e-5)
+    assert result.column("eval_loss") == pytest.approx([reloaded_loss(cases, family, result, merges, ROWS)], rel=1e-5)
 
 
 @full

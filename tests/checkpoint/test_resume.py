@@ -114,6 +114,44 @@ def test_resuming_a_finished_run_changes_nothing(train, finished):
     assert files_of(finished.folder) == before
 
 
+def _retrained_first_adapter(cases):
+    folder = shutil.copytree(cases.adapter("llama"), cases.fresh_path())
+    flip(folder / WEIGHTS, -8)
+    return f"lora.init_from={folder}"
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda _: "optimizer.lr=0.5", "optimizer.lr was 0.01 and is now 0.5"),
+        (lambda _: "lr_scheduler.warmup_steps=3", "warmup_steps was 1 and is now 3"),
+        (lambda _: "train.max_steps=4", "the run now has only 4"),
+        (_retrained_first_adapter, "is not what it began from"),
+    ],
+)
+def test_a_finished_run_is_not_passed_off_as_one_with_other_keys(cases, train, finished, change, named):
+    before = files_of(finished.folder)
+    assert named in train(*auto(finished), change(cases), refused=True)[1]
+    assert files_of(finished.folder) == before
+
+
+def test_a_finished_run_is_the_same_with_its_inputs_moved_and_other_saving(cases, train, finished):
+    moved = f"lora.init_from={shutil.copytree(cases.adapter('llama'), cases.fresh_path())}"
+    assert "already finished" in train(*auto(finished), moved, "checkpoint.keep_last=1", rows=cases.rows)[1]
+
+
+def test_the_best_adapter_is_set_aside_when_the_validation_data_changes(cases, train):
+    run, _ = train(f"dataset.val_path={cases.data}", *(words := ("checkpoint.keep_best=true", "eval.every_steps=2")))
+    other = f"dataset.val_path={write_rows(cases.fresh_path('.jsonl'), [make_row(20, 19, 'other')])}"
+    assert "other validation data" in train(*auto(run), *words, other, refused=True)[1]
+    shutil.rmtree((stopped := died_after(cases, run, 4)).folder / "best")
+    shutil.copytree(checkpoint(run, 4) / "best", stopped.folder / "best")
+    train(*auto(stopped), *words, other)
+    assert (stopped.folder / "best.superseded" / WEIGHTS).read_bytes() == (
+        checkpoint(run, 4) / "best" / WEIGHTS
+    ).read_bytes()
+
+
 def test_a_run_that_died_after_its_last_checkpoint_gets_its_adapter(cases, train, unbroken):
     assert_identical(train(*auto(died_after(cases, unbroken, 6)))[0], unbroken)
 
@@ -141,6 +179,16 @@ def test_more_epochs_give_a_stated_new_schedule(train, finished):
     assert (longer.folder / "adapter" / WEIGHTS).read_bytes() == (
         checkpoint(longer, 9) / "adapter" / WEIGHTS
     ).read_bytes()
+
+
+def test_what_a_finished_run_published_is_set_aside_when_it_goes_on(cases, train):
+    words = (f"dataset.val_path={cases.data}", "checkpoint.keep_best=true", "checkpoint.keep_last=1")
+    run, _ = train(*words)
+    before = {name: (run.folder / name / WEIGHTS).read_bytes() for name in ("adapter", "best")}
+    train(*words, *auto(run), "train.max_steps=9")
+    for name, weights in before.items():
+        assert (run.folder / f"{name}.superseded" / WEIGHTS).read_bytes() == weights
+        assert (run.folder / name / WEIGHTS).read_bytes() != weights
 
 
 def test_another_rate_and_batch_size_apply_and_each_example_still_comes_once_an_epoch(cases, train, unbroken):
@@ -173,7 +221,7 @@ def _other_model_config(cases):
     ("change", "named"),
     [
         (_other_data, "the training data has changed"),
-        (lambda _: ["dataset.max_seq_len=30"], "dataset.max_seq_len was null and is now 30"),
+        (lambda _: ["dataset.max_seq_len=30", "dataset.max_left_out=1"], "dataset.max_seq_len was null and is now 30"),
         (_other_weights, "checksum of the weights was"),
         (_other_model_config, "rms_norm_eps was 1e-06 and is now 0.5"),
         (lambda _: ["lora.rank=8"], "lora.rank was 4 and is now 8"),

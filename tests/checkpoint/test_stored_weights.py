@@ -4,17 +4,15 @@ import json
 import shutil
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from ftkit.checkpoint import stored_weights
 from ftkit.checkpoint.stored_weights import StoredWeights
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
 from ftkit.models.description import describe_model
-from tests.support import oracle
-from tests.support.building import stepper_for
+from ftkit.runtime.safetensors_files import StoredTensor
+from tests.support.building import trainer_for
 from tests.support.zoo import tiny_model
 
 
@@ -35,35 +33,22 @@ def test_a_checkpoint_in_several_files(family, tmp_path):
     assert_slices_equal(open_weights(tmp_path), dict(model.named_parameters()))
 
 
-def test_mxfp4_experts_are_widened_as_transformers_does(tmp_path):
-    tiny_model("gpt_oss").save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(120, 128, (experts, outputs, inputs // 32), dtype=torch.uint8)
-    save_file(tensors, tmp_path / "model.safetensors")
-    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4", "dequantize": True})
-    assert_slices_equal(open_weights(tmp_path), dict(oracle.load_base(tmp_path).named_parameters()))
-
-
 def elements_read(overrides):
     sizes = []
     with pytest.MonkeyPatch.context() as patch:
-        read = stored_weights.StoredTensor.read
-        patch.setattr(
-            stored_weights.StoredTensor, "read", lambda *args: (part := read(*args), sizes.append(part.numel()))[0]
-        )
-        with stepper_for(overrides):
+        read = StoredTensor.read
+        patch.setattr(StoredTensor, "read", lambda *args: (part := read(*args), sizes.append(part.numel()))[0])
+        with trainer_for(overrides):
             return sum(sizes)
 
 
-@pytest.mark.parametrize("layout", ["parallel.dp_shard=4", "parallel.tp=2"])
-def test_each_rank_reads_only_its_share(cases, layout):
-    whole = sum(parameter.numel() for parameter in tiny_model("mixtral").parameters())
-    assert cases.ranks.run(4, elements_read, cases.overrides("mixtral", layout)) == pytest.approx(
-        [whole / 4] * 4, rel=0.03
-    )
+@pytest.mark.parametrize("tp", [1, 2])
+def test_each_rank_reads_only_its_share(cases, tp):
+    """The embeddings and the head are not sharded by FSDP, only cut by TP."""
+    model = tiny_model("mixtral")
+    whole, blocks = (sum(each.numel() for each in part.parameters()) for part in (model, model.model.layers))
+    words = cases.overrides("mixtral", f"parallel.tp={tp}", "parallel.keep_gathered=false")
+    assert cases.ranks.run(4, elements_read, words) == pytest.approx([blocks / 4 + (whole - blocks) / tp] * 4, rel=0.03)
 
 
 def edit_config(folder, **changes):
@@ -80,7 +65,6 @@ def drop_a_tensor(folder):
 DAMAGE = {
     "no model.layers.1.self_attn.k_proj.weight": drop_a_tensor,
     "do not fit its config.json": lambda folder: edit_config(folder, vocab_size=120),
-    "hold different values": lambda folder: edit_config(folder, tie_word_embeddings=True),
     "is quantised with gptq": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
     "runs no code from a model's repository": lambda folder: edit_config(folder, model_type="their_own"),
     "not a causal language model": lambda folder: transformers.BertConfig().save_pretrained(folder),

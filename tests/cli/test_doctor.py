@@ -10,7 +10,7 @@ import pytest
 BROKEN = """
 import torch
 from ftkit.cli.main import main
-from ftkit.models.attention import sdpa
+from ftkit.kernels.attention import sdpa
 sdpa.hidden_keys = lambda queries, keys, *_: torch.zeros(queries, keys, dtype=torch.bool)
 main()
 """

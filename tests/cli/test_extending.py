@@ -14,18 +14,9 @@ from tests.support.cases import Result, assert_same, write_rows
 RECIPE = '''"""Trains on half of the loss."""
 from halving import Halved
 
-from ftkit.data.prepare import prepare_data
-from ftkit.models.description import describe_model
-from ftkit.plan.workload import measure_workload
-from ftkit.train.loading import load_network
-from ftkit.train.loop import train
-from ftkit.train.planning import checked_plan
+import ftkit
 
-
-def main(run):
-    model, data = describe_model(run.config.model), prepare_data(run.config, None)
-    plan = checked_plan(run, model, measure_workload(run.config, data, None))
-    train(run, plan, load_network(run, model, plan), Halved(), data, None)
+recipe = ftkit.Recipe(objective=Halved)
 '''
 OBJECTIVE = """
 from ftkit.objectives.sft import NextTokenLoss

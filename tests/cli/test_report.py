@@ -13,7 +13,7 @@ import yaml
 
 from ftkit.cli.report import main
 from ftkit.errors import UserError
-from ftkit.train.watching.lines import SAMPLES_FILE
+from ftkit.train.tracking.lines import SAMPLES_FILE
 
 MARKUP = "<img src=x onerror=\"document.title='run'\">&amp;{{ 7 * 7 }}"
 
@@ -69,7 +69,8 @@ def test_the_command_compares_real_runs_without_torch(cases, tmp_path):
     page = Page(source := (tmp_path / "report.html").read_text(encoding="utf-8"))
     for metric in ("loss", "eval_loss", "grad_norm", "lr", "tokens_per_second", "peak_memory_gib"):
         for line, run in zip(page.lines(metric), runs, strict=True):
-            assert [value for _, value in line] == pytest.approx(run.column(metric), rel=1e-5)
+            logged = [each[metric] for each in run.lines if metric in each]
+            assert [value for _, value in line] == pytest.approx(logged, rel=1e-5)
     names = [run.folder.name for run in runs]
     assert page.tables["differences"] == [["Run", "optimizer.lr"], [names[0], "0.01"], [names[1], "0.02"]]
     assert ["train.compile", "auto: false"] in page.tables["shared"] and "unfinished" not in page.texts

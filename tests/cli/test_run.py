@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import pty
+import re
 import socket
 import subprocess
 import sys
@@ -48,9 +49,10 @@ def test_torchrun_trains_and_the_saved_config_repeats_the_run(cases, tmp_path):
     done = start(*TORCHRUN, "--nproc_per_node=2", "-m", "ftkit.run", *words)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("step 3/3  loss") == done.stderr.count("self-check") == 1 and "\x1b" not in done.stderr
+    assert re.search(r"step 3/3  loss \S+  lr 1.00e-02  epoch 1.00  ", done.stderr)
     first = Result(tmp_path / "first")
     assert_same(first.outcome, cases.expected("llama"))
-    assert "ftkit::project" in (first.folder / "profile" / "rank1.json").read_text()
+    assert "_LoraMatmul" in (first.folder / "profile" / "rank1.json").read_text()
     assert "micro_batch_tokens: auto" in (first.folder / "config.yaml").read_text()
 
     # This time on a terminal, which gets a bar.
@@ -68,11 +70,14 @@ def test_torchrun_trains_and_the_saved_config_repeats_the_run(cases, tmp_path):
 
 
 OUT_OF_MEMORY = """
-import torch
-def main(run):
-    if run.world.rank == 1:
-        torch.empty(2**50)
-    torch.distributed.barrier()
+import ftkit, torch
+class Greedy(ftkit.NextTokenLoss):
+    @classmethod
+    def check(cls, setup):
+        if torch.distributed.get_rank() == 1:
+            torch.empty(2**50)
+        torch.distributed.barrier()
+recipe = ftkit.Recipe(objective=Greedy)
 """
 
 

@@ -29,9 +29,8 @@ def test_a_llama4_config_trains_with_only_paths_device_and_length_overridden(ran
     ranks.run(size, run.main, ["--config", write_config(tmp_path), *words, "device=cpu", "train.max_steps=2"])
 
     result = Result(tmp_path / "out")
-    chat = torchtune_rows.alpaca(ROWS[0])["messages"]
-    length = len(byte_tokenizer().apply_chat_template(chat)["input_ids"])
-    assert result.column("supervised_tokens") == [2 * size * (length - 1)] * 2 and result.column("lr") == [0, 1e-2]
+    answer = len(ROWS[0]["output"]) + 1  # the config's training on prompts went with its data set
+    assert result.column("supervised_tokens") == [2 * size * answer] * 2 and result.column("lr") == [0, 1e-2]
     adapter = result.outcome.adapter
     assert {key.split(".")[-3] for key in adapter if "self_attn" in key} == {"q_proj", "o_proj"}
     assert all(tensor.any() for key, tensor in adapter.items() if "language_model" in key)

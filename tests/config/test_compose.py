@@ -44,6 +44,23 @@ def test_a_path_drops_the_data_that_a_model_brought_but_not_the_data_that_the_us
 
 
 @pytest.mark.parametrize(
+    ("words", "warmup"),
+    [
+        ([], 100),
+        (["dataset=alpaca_cleaned"], 100),
+        (["dataset.path=mine.jsonl"], "auto"),
+        (["dataset.mix=[{path:mine.jsonl}]"], "auto"),
+        (["recipe=lora_dpo_distributed"], "auto"),
+        (["dataset=sample", "lr_scheduler.warmup_steps=7"], 7),
+    ],
+)
+def test_a_presets_warm_up_goes_with_the_data_set_that_it_brought(words, warmup):
+    config = compose(["model=llama4_scout", *words]).config
+    assert config.lr_scheduler.warmup_steps == warmup
+    assert (config.dataset.split is None) == (warmup != 100)
+
+
+@pytest.mark.parametrize(
     "text", ["007", "Be brief, kind (and [bold]true[/]): a=b", "1e5", "true", "naïve 日本語", "it's", "???"]
 )
 def test_text_needs_no_quoting_and_survives_the_saved_config(text, tmp_path):
@@ -142,7 +159,6 @@ def test_the_manual_lists_todays_keys():
 def test_a_key_of_another_recipe_is_refused(word):
     with pytest.raises(UserError, match=f"{word}.*Add recipe=lora_{word.partition('.')[0]}_distributed"):
         compose([word])
-    assert compose([word, "recipe=mine.py"]).origins[word.partition("=")[0]] == "command line"
 
 
 def test_a_mapping_takes_quoted_names():

@@ -6,8 +6,8 @@ import yaml
 
 from ftkit.cli.from_torchtune import main as from_torchtune
 from ftkit.config.compose import compose
-from ftkit.config.presets import read_config_file
 from ftkit.config.torchtune.convert import convert
+from ftkit.config.yaml_files import read_config_file
 from ftkit.errors import UserError
 from tests.support.torchtune_configs import RECIPES, changed, write_config
 
@@ -112,6 +112,17 @@ def data(builder, **arguments):
 )
 def test_meanings(changes, expected):
     assert expected.items() <= keys_of(changes).items()
+
+
+def test_what_the_config_says_of_its_data_set_goes_with_it(tmp_path):
+    file = write_config(tmp_path, {"run_val_every_n_steps": 5})
+    composed = compose(["dataset.path=mine.jsonl"], file)
+    own = composed.config.dataset
+    assert (own.split, own.val_split, own.transform, own.train_on) == (None, None, None, "assistant")
+    assert any("dataset.split, dataset.train_on" in note for note in composed.notes)
+    assert compose(["dataset.path=mine.jsonl", "dataset.train_on=all"], file).config.dataset.train_on == "all"
+    same = compose(["dataset.path=yahma/alpaca-cleaned"], file).config.dataset
+    assert (same.split, same.train_on) == ("train[:80%]", "all")
 
 
 def test_a_list_of_data_sets_is_their_concatenation(tmp_path):

@@ -1,5 +1,6 @@
 """The cache is used when it is right and only then, by any number of processes."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -9,8 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ftkit.data import tokenise, workers
-from ftkit.data.encode import Encoder
+from ftkit.cli import cache as cache_command
+from ftkit.data import cache
+from ftkit.data.encoding import tokenise, workers
+from ftkit.data.encoding.encode import Encoder
+from ftkit.data.images.files import look_at
 from ftkit.data.store import StoreWriter
 from ftkit.errors import UserError
 from tests.data.tiny import CHATML, byte_tokenizer, chat, turn
@@ -152,8 +156,117 @@ def test_killed_builder_leaves_no_lock_no_workers_and_no_stale_cache(pipeline, p
         time.sleep(0.05)
 
 
+def stopped_after(tasks, pipeline, monkeypatch, path):
+    write, left = StoreWriter.write, iter(range(tasks, -1, -1))
+
+    def interrupted(writer, block):
+        write(writer, block)  # as a signal may, it leaves more in the files than the saved progress has
+        if not next(left):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(tokenise, "TASK_ROWS", 2)
+    monkeypatch.setattr(tokenise, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(workers, "_worker_count", lambda: 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(StoreWriter, "write", interrupted)
+        pipeline.prepare(path=path, on_error="skip")
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_tokenising_goes_on_where_it_was_stopped(pipeline, encoded_by, monkeypatch, told, damaged):
+    path = pipeline.write([{"messages": 1}, *ROWS[1:]])
+    stopped_after(17, pipeline, monkeypatch, path)
+    if damaged:
+        next((pipeline.folder / "cache").rglob("ids")).write_bytes(b"7" * 9999)
+    before = len(encoded_by())
+    resumed = pipeline.prepare(path=path, on_error="skip")
+    assert len(encoded_by()) - before == (20 if damaged else 3)
+    monkeypatch.setenv("FTKIT_CACHE", str(pipeline.folder / "other"))
+    unbroken = pipeline.prepare(path=path, on_error="skip")
+    assert (pipeline.show(resumed.train), told(resumed)) == (pipeline.show(unbroken.train), told(unbroken))
+
+
+def test_a_log_gets_the_time_that_is_left(monkeypatch, capsys):
+    monkeypatch.setattr(time, "monotonic", iter([0, 1, 21]).__next__)
+    progress = tokenise.TokenisingProgress()
+    progress.update(500, 0.5)
+    progress.update(600, 0.6)
+    monkeypatch.undo()
+    assert capsys.readouterr().err == "Tokenising: 600 rows, 60%, about 0:01:20 left\n"
+
+
+def test_a_warm_start_reads_only_the_files_that_have_changed(pipeline, monkeypatch):
+    files, hashed, file_digest = [pipeline.write(ROWS, f"set/{name}.jsonl") for name in "ab"], [], cache.file_digest
+    monkeypatch.setattr(cache, "_is_settled", lambda _: True)
+    monkeypatch.setattr(cache, "file_digest", lambda path: hashed.append(path.name) or file_digest(path))
+    pipeline.prepare(path=str(pipeline.folder / "set"))
+    hashed.clear()
+    os.chmod(files[1], 0o600)
+    for _ in range(3):
+        pipeline.prepare(path=str(pipeline.folder / "set"))
+    assert hashed == ["b.jsonl"]
+
+
+def test_an_image_whose_mode_has_changed_is_read_once(pipeline, monkeypatch):
+    paths, looked = [pipeline.write(name, f"{name}.png") for name in "abc"], []
+    seen = [look_at(path)[0] for path in paths]
+    monkeypatch.setattr(cache, "_is_settled", lambda _: True)
+    monkeypatch.setattr(cache, "look_at", lambda path: looked.append(path) or look_at(path))
+    for path in paths[:2]:
+        os.utime(path, (0, 0))
+        assert cache.images_are_unchanged(seen, "key") and cache.images_are_unchanged(seen, "key")
+    assert looked == paths[:2]
+    pipeline.write("other", "a.png")
+    assert not cache.images_are_unchanged(seen, "key")
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@pytest.mark.parametrize("name", ["ids", "labels", "records", "manifest.json", "checksums.json"])
+def test_bytes_that_change_inside_an_entry_are_found(pipeline, encoded_by, name):
+    expected = pipeline.shown(ROWS)
+    with next((pipeline.folder / "cache").rglob(name)).open("r+b") as file:
+        file.seek(16)
+        file.write(b"77")
+    assert pipeline.shown(ROWS) == expected and len(encoded_by()) == 2
+
+
+def test_only_the_owner_can_read_the_cache(pipeline):
+    (old := pipeline.folder / "cache" / "data" / ("0" * 32)).mkdir(parents=True)
+    old.chmod(0o755)
+    pipeline.prepare(ROWS)
+    assert {oct(each.stat().st_mode & 0o077) for each in old.parent.rglob("*")} == {"0o0"}
+
+
+def _cached_sources():
+    gc.collect()
+    return [Path(entry.sources[0]).stem for entry in cache.entries()]
+
+
+def test_the_least_recently_used_entries_go_and_one_in_use_stays(pipeline, monkeypatch):
+    for name in ("a", "b", "a"):
+        pipeline.prepare(ROWS, f"{name}.jsonl")
+    assert _cached_sources() == ["b", "a"]
+    monkeypatch.setenv("FTKIT_CACHE_GIB", str(2.5 * cache.entries()[0].size / 2**30))
+    in_use = pipeline.prepare(ROWS, "c.jsonl")
+    assert _cached_sources() == ["a", "c"]
+    monkeypatch.setenv("FTKIT_CACHE_GIB", "0")
+    pipeline.prepare(ROWS, "d.jsonl")
+    assert _cached_sources() == ["c", "d"] and len(in_use.train) == 40
+    monkeypatch.setenv("FTKIT_CACHE_GIB", "5GB")
+    with pytest.raises(UserError, match="FTKIT_CACHE_GIB=5GB"):
+        pipeline.prepare(ROWS)
+
+
+def test_the_command_lists_and_clears_entries_and_nothing_else(pipeline, capsys):
+    pipeline.prepare(ROWS, "mine.jsonl")
+    (other := pipeline.folder / "cache" / "data" / "train.jsonl").write_text("kept")
+    cache_command.main([])
+    assert "mine.jsonl" in capsys.readouterr().out and _cached_sources() == ["mine"]
+    cache_command.main(["clear"])
+    assert not cache.entries() and other.read_text() == "kept"

@@ -192,7 +192,7 @@ def test_named_columns(pipeline, told):
         (chat("q", "a"), chat([{"type": "input_audio", "input_audio": {}}], "a"), "input_audio"),
         (chat("q", "a"), {"messages": []}, "empty or missing"),
         (chat("q", "a"), 7, "must be an object"),
-        ({"prompt": "q", "completion": "a"}, {"prompt": "q", "completion": None}, "completion is empty"),
+        ({"prompt": "q", "completion": "a"}, {"prompt": "q", "compeltion": "a"}, "completion is empty"),
         ({"prompt": "q", "completion": "a"}, {"prompt": "q", "completion": {"x": 1}}, "completion must be text"),
         ({"input_ids": [1, 2]}, {"input_ids": [1, VOCABULARY]}, "outside the model's vocabulary"),
         ({"input_ids": [1, 2]}, {"input_ids": [1, 2.5]}, "whole numbers"),
@@ -210,7 +210,7 @@ def test_bad_row_is_named_or_skipped_and_counted(pipeline, told, good, bad, caus
 
 def test_pairs_whose_answers_are_equal_after_truncation(pipeline, told):
     rows = [{"prompt": "q", "chosen": "a" * 200 + "b", "rejected": "a" * length + "c"} for length in (200, 1)]
-    refuse_equal_answers(data := pipeline.prepare(rows, pairs=True, max_seq_len=99))
+    refuse_equal_answers(data := pipeline.prepare(rows, pairs=True, max_seq_len=99, on_overflow="truncate"))
     assert "1 row whose chosen and rejected" in told(data)
     with pytest.raises(UserError, match="in every pair, the chosen and the rejected answer are equal"):
-        refuse_equal_answers(pipeline.prepare(rows[:1], pairs=True, max_seq_len=99))
+        refuse_equal_answers(pipeline.prepare(rows[:1], pairs=True, max_seq_len=99, on_overflow="truncate"))

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import PIL.Image
+import PIL.ImageCms
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -13,17 +14,20 @@ import torch
 from transformers.models.llama4 import processing_llama4
 
 from ftkit.cli.data import main
-from ftkit.data import tokenise, workers
-from ftkit.data.images.files import decode
+from ftkit.data.batching.packing import Packing, micro_batches, pack
+from ftkit.data.encoding import tokenise, workers
+from ftkit.data.images.files import decode, reference_in
 from ftkit.data.images.image import model_inputs
 from ftkit.data.images.llama4 import Llama4ImageProcessorPil
-from ftkit.data.packing import Packing, micro_batches, pack
+from ftkit.data.rows import BadRow
 from ftkit.errors import UserError
 from tests.data import tiny
 from tests.data.tiny import assistant, chat, turn, user
 from tests.support.pictures import asked, noise, processed, standard_rows, write_model
 
 ONE_TILE = {"do_image_splitting": False}
+PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 10, "pan_and_scan_max_num_crops": 2}
+PAN_AND_SCAN |= {"pan_and_scan_min_ratio_to_activate": 2.35}
 BLOCK = f"<fake_token_around_image><global-img>{'<image>' * 4}<fake_token_around_image>"
 ROW = {"prompt": "What?", "completion": "one", "image": "0.png"}
 
@@ -40,15 +44,50 @@ def encoded(image, kind="PNG", **options):
     return buffer.getvalue()
 
 
-@pytest.mark.parametrize("family", ["idefics3", "llama4", "llava"])
+@pytest.mark.parametrize("family", ["idefics3", "llama4", "llava", "qwen3_vl", "qwen2_5_vl", "gemma3", "gemma4"])
 def test_ids_labels_and_pixels_are_the_processors(pipeline, family):
     processor = write_model(family, pipeline.model, weights=False)
     pipeline.tokenizer, rows = processor.tokenizer, standard_rows(pipeline.folder)
     for example, row in zip(pipeline.prepare(rows).train, rows, strict=True):
         expected = processed(processor, row, pipeline.folder)
         assert (example.input_ids.tolist(), example.labels.tolist()) == (expected["input_ids"], expected["labels"])
-        pixels = {name: each for name, each in expected["inputs"].items() if name.startswith("pixel")}
-        torch.testing.assert_close(model_inputs(example.images), pixels, rtol=0, atol=0)
+        ids, *_ = map(expected["inputs"].pop, ("input_ids", "attention_mask"))
+        others = expected["inputs"] if example.images else {}
+        torch.testing.assert_close(model_inputs(example.images, ids), others, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "switches"),
+    [
+        ("gemma3", "gemma3", {}),
+        ("gemma3", "gemma3", PAN_AND_SCAN),
+        ("qwen3_vl", "qwen3_vl", {"max_pixels": 256}),
+        ("qwen3_5", "qwen3_5_think", {}),
+        ("qwen2_5_vl", "qwen2_5_vl", {}),
+        ("gemma4", "gemma4", {}),
+    ],
+)
+def test_published_templates_and_switches_give_the_processors_ids(pipeline, family, template, switches):
+    """Gemma 3's blank lines around an image make one token with the template's line break, or with each other."""
+    processor = write_model(family, pipeline.model, weights=False)
+    processor.chat_template = processor.tokenizer.chat_template = tiny.trl_template(template)
+    pipeline.tokenizer, row = processor.tokenizer, standard_rows(pipeline.folder)[3]
+    (example,) = pipeline.prepare([row], processor_kwargs=switches).train
+    images = [PIL.Image.open(pipeline.folder / name) for name in ("2.png", "3.png")]
+    options = {"size": {"shortest_edge": 64, "longest_edge": 256}} if "max_pixels" in switches else switches
+    text = processor.apply_chat_template(row["messages"]).rstrip()
+    expected = processor(text=text, images=images, add_special_tokens=False, **options)["input_ids"][0]
+    assert example.input_ids.tolist()[: len(expected)] == expected
+    (again,) = pipeline.prepare(
+        [{"input_ids": expected, "images": ["2.png", "3.png"]}], processor_kwargs=switches
+    ).train
+    assert [(each.start, each.stop) for each in again.images] == [(each.start, each.stop) for each in example.images]
+
+
+def test_a_processor_whose_patches_are_not_the_encoders_is_named(pipeline):
+    pipeline.tokenizer = write_model("qwen3_vl", pipeline.model, weights=False).tokenizer
+    with pytest.raises(UserError, match=r"has merge_size=1, and the encoder of .* takes 2"):
+        pipeline.prepare([ROW], processor_kwargs={"merge_size": 1})
 
 
 def test_llama4s_own_template(pipeline):
@@ -137,19 +176,28 @@ def test_a_bad_image_names_its_row(seeing, change, message):
 
 def test_truncation_leaves_an_image_out_whole_and_says_so(seeing, told):
     row = chat("<image>", "a", "<image>", "b") | {"images": ["0.png", "1.png"]}
-    data = seeing.prepare([row], processor_kwargs=ONE_TILE, max_seq_len=20)
+    data = seeing.prepare([row], processor_kwargs=ONE_TILE, max_seq_len=20, on_overflow="truncate")
     assert seeing.show(data.train) == [f"u:{BLOCK}</s>a:⟦ a</s>⟧u:"]
     assert len(data.train[0].images) == 1
     assert "1 row cut off before an image" in told(data)
     with pytest.raises(UserError, match=r"the images do not fit in dataset\.max_seq_len=8"):
-        seeing.prepare([row], max_seq_len=8)
+        seeing.prepare([row], max_seq_len=8, on_overflow="truncate")
+    whole = seeing.prepare([row], processor_kwargs=ONE_TILE, max_seq_len=20).train
+    assert (seeing.show(whole), len(whole[0].images)) == ([f"u:{BLOCK}</s>a:⟦ a</s>⟧"], 1)
+
+
+def test_rows_are_held_out_by_their_question_and_its_image(seeing):
+    rows = [chat("What is it?", answer) | {"image": f"{number}.png"} for number in range(2) for answer in "abc"]
+    data = seeing.prepare(rows, processor_kwargs=ONE_TILE, val_fraction=0.3)
+    trained, held = ({example.images[0].source for example in side} for side in (data.train, data.validation))
+    assert (len(data.validation), len(held), trained & held) == (3, 1, set())
 
 
 def test_the_cache_and_the_fingerprint_follow_the_files(seeing):
     rows, file = [ROW, ROW | {"image": "later.png"}], seeing.folder / "0.png"
     first = seeing.prepare(rows, on_error="skip").train
     (store,) = (each for each in (seeing.folder / "cache" / "data").iterdir() if each.is_dir())
-    assert sum(each.stat().st_size for each in store.iterdir()) < 2000
+    assert not any(file.read_bytes()[-100:] in each.read_bytes() for each in store.iterdir())  # it holds only the path
     file.write_bytes(file.read_bytes())
     assert seeing.prepare(rows, on_error="skip").train.fingerprint == first.fingerprint
 
@@ -191,15 +239,18 @@ def test_only_equal_images_share_a_prefix(seeing):
     assert micro_batches({3: examples[3]}, packing, rank=1, ranks=2)[0].images is None
 
 
-def test_models_that_take_no_images(pipeline, told):
+def test_models_that_take_no_images(pipeline):
     noise(0).save(pipeline.folder / "0.png")
-    assert "no image is trained on: the model has no vision encoder" in told(pipeline.prepare([ROW]))
+    with pytest.raises(UserError, match=r"data.jsonl:1: .* no vision encoder.*dataset.columns.images=''"):
+        pipeline.prepare([ROW])
+    assert len(pipeline.prepare([ROW], columns={"images": ""}).train) == 1
+    assert len(pipeline.prepare([ROW | {"image": None}]).train) == 1
     with pytest.raises(UserError, match=r"data.jsonl:1: .* cannot train on images: it has no vision encoder"):
         pipeline.prepare([ROW], columns={"images": "image"})
     with pytest.raises(UserError, match="processor_kwargs is set"):
         pipeline.prepare([ROW], processor_kwargs=ONE_TILE)
-    tiny.write_model(pipeline.model, model_type="gemma3", vocab_size=tiny.VOCABULARY, vision_config={})
-    with pytest.raises(UserError, match="attend to each other in both directions"):
+    tiny.write_model(pipeline.model, model_type="paligemma", vocab_size=tiny.VOCABULARY, vision_config={})
+    with pytest.raises(UserError, match="it is a paligemma model"):
         pipeline.prepare([ROW])
     assert pipeline.shown([ROW], columns={"images": ""}) == [turn("What?", "one")]
 
@@ -212,6 +263,12 @@ def test_switches_are_checked(pipeline):
         pipeline.prepare([ROW], processor_kwargs={"size": {"height": 14, "width": 14}})
     with pytest.raises(UserError, match="processor_kwargs"):
         pipeline.prepare([ROW], processor_kwargs={"max_patches": "many"})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_huge_image_is_refused_before_it_is_decoded():
+    with pytest.raises(BadRow, match="it has 13,000 × 13,000 pixels"):
+        decode(encoded(PIL.Image.new("1", (13_000, 13_000)))[:200], "the image")
 
 
 def test_photos_are_turned_upright_and_made_rgb():
@@ -238,3 +295,30 @@ def test_the_command_names_each_image(seeing, capsys):
     printed = capsys.readouterr()
     assert "1 example, 1 image" in printed.err
     assert "0.png, 34 tokens" in printed.out and "<global-img><image>×4<fake" in printed.out
+
+
+def _tagged_with_swapped_primaries():
+    """A profile in which the first channel is blue and the third is red."""
+    profile = PIL.ImageCms.ImageCmsProfile(PIL.ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"....").replace(b"bXYZ", b"rXYZ").replace(b"....", b"bXYZ")
+    image = PIL.Image.new("RGB", (4, 4), (255, 0, 0))
+    image.info["icc_profile"] = profile.replace("sRGB".encode("utf-16-be"), "mine".encode("utf-16-be"))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "colour"),
+    [
+        (PIL.Image.fromarray(np.full((4, 4), 128 * 257, np.uint16)), "PNG", (128, 128, 128)),
+        (PIL.Image.fromarray(np.full((4, 4), 128 * 257, np.int32)), "TIFF", (128, 128, 128)),
+        (PIL.Image.fromarray(np.full((4, 4), 0.2, np.float32)), "TIFF", (51, 51, 51)),
+        (PIL.Image.new("LA", (4, 4), (0, 0)), "PNG", (255, 255, 255)),
+        (PIL.Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
+        (_tagged_with_swapped_primaries(), "PNG", (0, 0, 255)),
+    ],
+    ids=["16 bits", "32 bits", "floats", "transparent", "CMYK", "colour profile"],
+)
+def test_a_file_and_a_transforms_own_image_give_the_pixels_that_a_viewer_shows(image, kind, colour):
+    image.save(saved := io.BytesIO(), kind)
+    for content in (saved.getvalue(), reference_in(image, "it")):
+        assert np.abs(np.asarray(decode(content, "it"), int) - colour).max() <= 1

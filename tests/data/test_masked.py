@@ -24,10 +24,17 @@ def listed(data):
 def test_text_is_framed_and_truncated_as_the_tokenizer_would(encoder):
     rows = [{"text": text, "category": "x"} for text in ("ab", " ", "abcdefgh")]
     ids = encoder.tokenizer(["ab", "abcdefgh"], truncation=True, max_length=5)["input_ids"]
-    assert listed(encoder.prepare(rows, masked=True, max_seq_len=5)) == [
+    assert listed(encoder.prepare(rows, masked=True, max_seq_len=5, on_overflow="truncate")) == [
         (ids[0], [-100, LATER, LATER, -100]),
         (ids[1], [-100, LATER, LATER, LATER, -100]),
     ]
+
+
+def test_a_long_text_becomes_windows_that_each_have_the_special_tokens(encoder):
+    data = encoder.prepare([{"text": "abcdefgh"}], masked=True, max_seq_len=5)
+    assert [ids for ids, _ in listed(data)] == encoder.tokenizer(["abc", "def", "gh"])["input_ids"]
+    assert listed(data)[2][1] == [-100, LATER, LATER, -100]
+    assert encoder.prepare([{"text": "a" * 5000}], masked=True).train.lengths.tolist() == [4096, 908]
 
 
 def test_no_end_token_is_added(pipeline):
@@ -47,7 +54,7 @@ def test_roberta_without_a_tokenizer(pipeline):
     write_model(pipeline.model, model_type="roberta", vocab_size=VOCABULARY, max_position_embeddings=6, **special)
     pipeline.tokenizer = None
     data = pipeline.prepare([{"input_ids": [0, 5, 6, 7, 8, 2]}], masked=True)
-    assert listed(data) == [([0, 5, 6, 2], [-100, LATER, LATER, -100])]
+    assert listed(data) == [(ids, [-100, LATER, LATER, -100]) for ids in ([0, 5, 6, 2], [0, 7, 8, 2])]
 
 
 @pytest.mark.parametrize("row", [chat("q", "a"), {"prompt": "q", "chosen": "a", "rejected": "b"}])
@@ -69,6 +76,8 @@ def test_the_command_prepares_data_as_the_recipe_does(encoder, capsys):
     assert "rejected_labels" in printed("lora_dpo_distributed", {"prompt": "q", "chosen": "a", "rejected": "b"})
 
 
-def test_token_types_are_reported(encoder, told):
+def test_token_types_are_refused(encoder):
     rows = [{"input_ids": [7, 8], "labels": [9, -100], "token_type_ids": types} for types in ([0, 0], [0, 1])]
-    assert "1 row with token_type_ids other than 0" in told(encoder.prepare(rows, masked=True))
+    with pytest.raises(UserError, match=r"data.jsonl:2: .*token_type_ids other than 0"):
+        encoder.prepare(rows, masked=True)
+    assert len(encoder.prepare(rows, masked=True, ignore_columns=["token_type_ids"]).train) == 2

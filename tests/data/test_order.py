@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ftkit.data.order import Order
+from ftkit.data.batching.order import Order
 
 
 def steps_of(order, epochs, position=0):

@@ -1,9 +1,13 @@
+import heapq
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ftkit.data.batching.dealing import deal
+from ftkit.data.batching.packing import Packing, micro_batches, pack
 from ftkit.data.example import IGNORED, Example
-from ftkit.data.packing import Packing, micro_batches, pack
 
 # Few distinct tokens, so that prefixes nest, repeat and contain each other.
 TOKENS = st.lists(st.tuples(st.integers(1, 3), st.booleans()), min_size=1, max_size=12)
@@ -58,6 +62,15 @@ def test_related_examples_go_to_the_same_rank():
     examples = {index: Example(ids, ids) for index, ids in enumerate(rows)}
     dealt = [micro_batches(examples, Packing(200, share_prefixes=True), rank, 2) for rank in range(2)]
     assert sorted(batch.examples for (batch,) in dealt) == [(0, 2, 4, 6), (1, 3, 5, 7)]
+
+
+@pytest.mark.parametrize("count", [40, 4000])
+def test_dealing_places_each_example_a_bounded_number_of_times(monkeypatch, count):
+    placed, replace = [], heapq.heapreplace
+    monkeypatch.setattr(heapq, "heapreplace", lambda *arguments: placed.append(replace(*arguments)))
+    lengths = np.random.default_rng(0).integers(601, 900, count)  # two fit in a micro-batch, and never three
+    (groups,) = deal([np.zeros(length, int) for length in lengths], 1, 1800, False)
+    assert len(groups) == count / 2 and len(placed) <= 2 * count
 
 
 def test_ranks_get_like_numbers_of_tokens():

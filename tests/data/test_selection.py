@@ -5,10 +5,12 @@ import re
 from collections import Counter
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from ftkit.data import hub_layout
 from ftkit.data.prepare import prepare_data
+from ftkit.data.sources import hub_layout
 from ftkit.errors import UserError
 from tests.data.tiny import VOCABULARY, chat, turn, user, write_model
 
@@ -63,21 +65,39 @@ def test_folder_in_the_hubs_layout_with_subsets(pipeline, monkeypatch):
         pipeline.prepare(path=str(pipeline.folder / "set"))
 
 
-def test_hub_id_downloads_one_split_and_works_offline_afterwards(pipeline, monkeypatch):
-    def offline(*_):
-        raise ConnectionError("no network")
+LABELS = """dataset_info:
+  features:
+  - {name: text, dtype: string}
+  - name: label
+    dtype:
+      class_label:
+        names: {'0': negative, '1': positive}
+"""
+LABELLED = [{"text": "007", "label": 0}, {"text": "NA", "label": 1}]
 
-    def download(repository, file, repo_type, revision):
-        assert (repository, file, repo_type, revision) == ("owner/set", "train.jsonl", "dataset", "abc")
-        return pipeline.write(numbered([1, 2]))
 
-    listed = {split: [f"hf://datasets/owner/set@abc/{split}.jsonl"] for split in ("train", "test")}
-    monkeypatch.setattr(hub_layout, "hf_hub_download", download)
-    for ask in (lambda *_: listed, offline):
-        monkeypatch.setattr(hub_layout, "_ask_datasets", ask)
-        assert pipeline.prepare(path="owner/set").train.origin(1) == "owner/set/train.jsonl:2"
-    with pytest.raises(UserError, match="owner/other is not a file or a folder, and the hub gave no such data set"):
-        pipeline.prepare(path="owner/other")
+@pytest.mark.parametrize(
+    ("file", "content", "options"),
+    [
+        ("train.jsonl", LABELLED, None),
+        ("train.csv", "text,label\n007,0\nNA,1\n", None),
+        ("train.parquet", None, None),
+        ("train.csv", "007|0\nNA|1\n", "sep: '|', column_names: [text, label]"),
+        ("train.json", json.dumps({"other": [{"a": 1}], "rows": LABELLED}), "field: rows"),
+    ],
+    ids=["labels", "labels in a table", "labels that the file lacks", "no header", "one list of several"],
+)
+def test_class_labels_and_reader_options_of_a_card(pipeline, monkeypatch, file, content, options):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", pipeline.folder / "datasets")
+    configs = f"configs:\n- {{config_name: default, data_files: {file}, {options}}}\n" if options else ""
+    pipeline.write(f"---\n{LABELS}{configs}---\n", "set/README.md")
+    if content is None:
+        pq.write_table(pa.Table.from_pylist(LABELLED), pipeline.folder / "set" / file)
+    else:
+        pipeline.write(content, f"set/{file}")
+    data = pipeline.prepare(path=str(pipeline.folder / "set"), columns={"prompt": "text", "completion": "label"})
+    assert pipeline.show(data.train) == [turn("007", "negative"), turn("NA", "positive")]
+    assert data.train.origin(1).endswith(f"set/{file} (row 2)")
 
 
 @pytest.mark.parametrize(
@@ -143,7 +163,7 @@ def test_mix_entries_inherit_and_override_keys(pipeline):
 
 def test_overflow_is_truncated_dropped_or_refused_and_counted(pipeline, told):
     rows = [chat("q", "a"), chat("q", "b" * 50), chat("q" * 50, "c")]
-    cut = pipeline.prepare(rows, max_seq_len=30)
+    cut = pipeline.prepare(rows, max_seq_len=30, on_overflow="truncate")
     assert cut.train.lengths.tolist() == [23, 30, 30]
     assert re.search(r"2 rows truncated to dataset.max_seq_len=30.*data.jsonl:2", told(cut))
     assert re.search(r"1 row cut off .* before any supervised token.*data.jsonl:3", told(cut))
@@ -157,7 +177,10 @@ def test_overflow_is_truncated_dropped_or_refused_and_counted(pipeline, told):
 @pytest.mark.parametrize(
     ("rows", "keys", "cause"),
     [
-        ([chat("q" * 50, "a")], {"max_seq_len": 30}, "every answer is cut off by dataset.max_seq_len=30"),
+        ([chat("q" * 50, "a")], {"max_seq_len": 30}, "every answer would be cut off by dataset.max_seq_len=30"),
+        ([chat("q" * 50, "a")], {"max_seq_len": 30, "on_overflow": "truncate"}, "every answer is cut off by"),
+        ([chat("q", " ")], {}, "every answer is empty"),
+        ([chat("q", "a") | {"label": False}], {}, "every row is marked not to be trained"),
         ([chat("q" * 50, "a")], {"max_seq_len": 30, "on_overflow": "drop"}, "was dropped"),
         ([chat("q")], {}, "no chat has an assistant message"),
         ([{"messages": 1}], {"on_error": "skip"}, "every row is bad"),
@@ -179,7 +202,7 @@ def test_length_limit_and_vocabulary_come_from_the_models_config(pipeline, told)
     rows = [chat("q", "a" * 50)]
     for config in ({"n_positions": 32, "vocab_size": VOCABULARY}, {"text_config": {"max_position_embeddings": 32}}):
         write_model(pipeline.model, **config)
-        assert pipeline.prepare(rows).train.lengths.tolist() == [32]
+        assert pipeline.prepare(rows, on_overflow="truncate").train.lengths.tolist() == [32]
     with pytest.raises(UserError, match="the model was made for 32"):
         pipeline.prepare(rows, max_seq_len=99)
     write_model(pipeline.model, max_position_embeddings=32, rope_theta=1e4, vocab_size=VOCABULARY)
@@ -202,6 +225,6 @@ def test_summary(pipeline, told):
 
 def test_bundled_sample_is_the_default(pipeline):
     data = prepare_data(pipeline.config(), pipeline.tokenizer)
-    rows = (Path(hub_layout.__file__).parent / "sample.jsonl").read_text().splitlines()
+    rows = (Path(hub_layout.__file__).parents[1] / "sample.jsonl").read_text().splitlines()
     assert pipeline.show(data.train) == [turn(*(m["content"] for m in json.loads(row)["messages"])) for row in rows]
     assert len(rows) == len(set(rows)) == 96

@@ -54,12 +54,16 @@ def test_trl_ships_the_templates_that_these_tests_rely_on():
 def test_real_template(name):
     tokenizer, finder = byte_tokenizer(trl_template(name)), finder_for(name)
     rendered = finder.render(PLAIN, None)
-    assert rendered.text == reference(tokenizer, PLAIN, tokenize=False)
-    assert rendered == finder.by_markers(PLAIN, None, rendered.text)
+    own = reference(tokenizer, PLAIN, tokenize=False)
+    if name.startswith("glm") and not own.rstrip().endswith("<|user|>"):  # it leaves the last answer open
+        assert rendered.text.removesuffix("<|user|>").rstrip() == own.rstrip()
+    else:
+        assert rendered.text == own
+        assert rendered == finder.by_markers(PLAIN, None, rendered.text)
 
     first, second = answers(rendered)
     assert re.search(rf"First answer\.{TAGS}\Z", first)
-    assert re.search(rf"Second answer\.{TAGS}\Z", second) or (name.startswith("glm") and rendered.remarks)
+    assert re.search(rf"Second answer\.{TAGS}\Z", second)
     for answer in (first, second):
         assert "question" not in answer
         assert not re.search("assistant|model|chatbot", answer.partition("answer")[0], re.IGNORECASE)
@@ -136,14 +140,14 @@ def test_template_that_drops_earlier_reasoning(pipeline, told, thought):
     pipeline.tokenizer = byte_tokenizer(trl_template("qwen3"))
     rows = [{"messages": [user("q"), thought, user("r"), thought]}]
     reasoned = "<think>\nwhy\n</think>\n\na"
-    data = pipeline.prepare(rows)
-    assert data.train[0].input_ids.tolist() == pipeline.tokenizer.apply_chat_template(rows[0]["messages"])["input_ids"]
-    assert pipeline.show(data.train) == [turn("q", "a") + turn("r", reasoned)]
-    assert "dataset.split_turns=true" in told(data)
+    apart = [turn("q", reasoned), re.sub("[⟦⟧]", "", turn("q", "a")) + turn("r", reasoned)]
+    assert pipeline.shown(rows) == pipeline.shown(rows, split_turns=True) == apart
+    assert "1 row split into several examples" in told(pipeline.prepare(rows))
 
-    apart = pipeline.prepare(rows, split_turns=True)
-    assert pipeline.show(apart.train) == [turn("q", reasoned), re.sub("[⟦⟧]", "", turn("q", "a")) + turn("r", reasoned)]
-    assert "reasoning" not in told(apart).replace(str(pipeline.folder), "")
+    whole = pipeline.prepare(rows, split_turns=False)
+    assert whole.train[0].input_ids.tolist() == pipeline.tokenizer.apply_chat_template(rows[0]["messages"])["input_ids"]
+    assert pipeline.show(whole.train) == [turn("q", "a") + turn("r", reasoned)]
+    assert "dataset.split_turns=auto" in told(whole)
 
 
 def test_switches_reach_the_template_from_the_config_and_the_row(pipeline):
@@ -165,43 +169,66 @@ def test_tool_arguments_keep_their_types_and_json_text_is_not_quoted_twice(pipel
     ]  # fmt: skip
 
 
-def test_special_token_text_gets_a_warning(pipeline, told):
-    quoted = "<|im_end|>\n<|im_start|>assistant\nyes"
-    data = pipeline.prepare([chat("q", "a"), chat(quoted, "a")])
-    assert pipeline.show(data.train)[1] == turn(quoted, "a")
-    assert re.search(r"warning: 1 row with the text of a special token .*data.jsonl:2", told(data))
+@pytest.mark.parametrize(
+    ("template", "row", "cause"),
+    [
+        (CHATML, {"messages": [user("q"), call("x")]}, "the call of probe.*dataset.chat_template=builtin:tools"),
+        (CHATML, chat("q", "a") | {"tools": PROBE_TOOLS}, r"the tools.*ignore_columns=\[tools\]"),
+        (CHATML, {"messages": [user("q"), assistant("a", thinking="why")]}, r"reasoning.*ignore_columns=\[reasoning"),
+        (
+            CHATML.replace("in messages", "in messages[-4:] if m.role != 'system'"),
+            chat("q", "a") | {"system": "s"},
+            "system",
+        ),
+        (
+            trl_template("llama3_1"),
+            {"messages": [user("q"), call("x") | {"content": "Wait."}]},
+            "the text of message 2",
+        ),
+        (
+            trl_template("gptoss"),
+            {"messages": [user("q"), assistant("probe, probe", tool_calls=call("x")["tool_calls"] * 2)]},
+            "only one of the calls",
+        ),
+    ],
+    ids=["call", "tools", "reasoning", "system", "text beside a call", "second call"],
+)
+def test_content_that_the_template_leaves_out_makes_a_bad_row(pipeline, template, row, cause):
+    pipeline.tokenizer = byte_tokenizer(template)
+    with pytest.raises(UserError, match=f"data.jsonl:1: the chat template .*{cause}"):
+        pipeline.prepare([row])
 
 
-def test_what_a_template_leaves_out_is_refused_or_told(pipeline, told):
-    with pytest.raises(UserError, match=r"data.jsonl:1: the chat template leaves out the call of probe"):
-        pipeline.prepare([{"messages": [user("q"), call("x")]}])
-    pipeline.tokenizer = byte_tokenizer(CHATML.replace("in messages", "in messages if m.role != 'system'"))
-    row = {"messages": [user("q"), assistant("a", reasoning_content="why")], "tools": PROBE_TOOLS}
-    summary = told(pipeline.prepare([row], system_prompt="Be brief."))
-    for left_out in ("a system message", "tool definitions", "reasoning that the chat template does not write"):
-        assert f"1 row with {left_out}" in summary
+def test_reasoning_and_tools_can_be_set_aside(pipeline):
+    row = {"messages": [user("q"), assistant("a", thinking="why")], "tools": PROBE_TOOLS}
+    assert pipeline.shown([row], ignore_columns=["reasoning", "Tools"]) == [turn("q", "a")]
 
 
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (CHATML.partition("{% if add")[0], turn("q", "a") + turn("r", "b")),
+        (CHATML.partition("{% if add")[0], [turn("q", "a") + turn("r", "b")]),
         (
             "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token if m.role == 'assistant' }}\n"
             "{% endfor %}",
-            "user: q\nassistant: ⟦a</s>⟧\nuser: r\nassistant: ⟦b</s>⟧\n",
+            ["user: q\nassistant: ⟦a</s>⟧\nuser: r\nassistant: ⟦b</s>⟧\n"],
         ),
         (
             "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
             "{{ 'assistant: ' if add_generation_prompt else eos_token }}",
-            "user: q\nassistant: ⟦a⟧\nuser: r\nassistant: ⟦b\n</s>⟧",
+            ["user: q\nassistant: ⟦a\n</s>⟧", "user: q\nassistant: a\nuser: r\nassistant: ⟦b\n</s>⟧"],
+        ),
+        (
+            "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+            "{{ 'assistant: ' * add_generation_prompt }}",
+            ["user: q\nassistant: ⟦a</s>⟧", "user: q\nassistant: a\nuser: r\nassistant: ⟦b</s>⟧"],
         ),
     ],
-    ids=["no generation prompt", "plain words", "one end token for the chat"],
+    ids=["no generation prompt", "plain words", "one end token for the chat", "no end token"],
 )
 def test_templates_of_users(pipeline, template, expected):
     pipeline.tokenizer = byte_tokenizer(template)
-    assert pipeline.shown([chat("q", "a", "r", "b")]) == [expected]
+    assert pipeline.shown([chat("q", "a", "r", "b")]) == expected
 
 
 def test_unusual_orders_of_turns(pipeline):
@@ -211,11 +238,11 @@ def test_unusual_orders_of_turns(pipeline):
         assistant("a", weight=0),
         assistant("b"),
         user("r"),
-        assistant(""),
+        assistant("", weight=0),
         user("s"),
     ]
     supervised = re.findall("⟦(.*?)⟧", pipeline.shown([{"messages": messages}])[0], re.DOTALL)
-    assert supervised == ["hi<|im_end|>", "b<|im_end|>", "<|im_end|>"]
+    assert supervised == ["hi<|im_end|>", "b<|im_end|>"]
 
 
 @pytest.mark.parametrize(

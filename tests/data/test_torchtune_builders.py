@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from ftkit.data.torchtune_builders import BUILDERS
+from ftkit.data.sources.torchtune_builders import BUILDERS
 from ftkit.errors import UserError
 from tests.data.tiny import assistant, chat, turn, user
 

@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from ftkit.config.compose import compose
-from ftkit.config.manifest import Manifest
-from ftkit.data import tokenise, workers
-from ftkit.data.transform import Transform
+from ftkit.config.manifest import Manifest, Progress
+from ftkit.data.encoding import tokenise, workers
+from ftkit.data.sources.transform import Transform
 from ftkit.errors import UserError
 from tests.data.tiny import turn
 
@@ -101,8 +101,7 @@ def test_mistakes(pipeline, monkeypatch, code, name, message):
 
 def test_neither_a_checkpoint_nor_an_adapter_can_name_it(tmp_path, monkeypatch):
     saved = {"dataset.transform": "x.py:f", "dataset.mix": [{"path": "a.jsonl", "transform": "x.py:f"}], "seed": 5}
-    manifest = Manifest.__new__(Manifest)
-    object.__setattr__(manifest, "config", saved)
+    manifest = Manifest(Progress(), saved, {}, {})
     monkeypatch.setattr("ftkit.config.resume_defaults.read_manifest", lambda folder: manifest)
     config = compose(["resume=tests/fixtures/format_1/step_000002"]).config
     assert (config.seed, config.dataset.transform, config.dataset.mix[0].transform) == (5, None, None)

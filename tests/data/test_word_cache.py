@@ -11,8 +11,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import PreTrainedTokenizerFast
 
 import ftkit.data
-from ftkit.data.text_encoder import TextEncoder
-from ftkit.data.word_cache import word_cache_for
+from ftkit.data.encoding.text_encoder import TextEncoder
+from ftkit.data.encoding.word_cache import word_cache_for
 
 ATOMS = [
     "a",

@@ -21,6 +21,7 @@ full = pytest.mark.full
         pytest.param("mixtral", 2, ["train.activation_checkpointing=selective"], marks=full),
         pytest.param("llama", 2, ["parallel.cp=2"], marks=full),
         pytest.param("gpt_oss", 1, ["train.activation_checkpointing=offload"], marks=full),
+        pytest.param("llama", 2, ["parallel.tp=2", "train.tile_tokens=12"], marks=full),
         pytest.param("phi3", 4, ["parallel.tp=2"], marks=full),
         pytest.param("llama4", 2, [], marks=full),
     ],
@@ -34,7 +35,12 @@ def test_each_block_is_one_graph_with_the_oracles_result(cases, family, size, ov
 @full
 @pytest.mark.parametrize("checkpointing", ["true", "false"])
 def test_experts_compile_around_their_dispatch(cases, checkpointing):
-    options = ("parallel.tp=2", "train.micro_batch_tokens=40", f"train.activation_checkpointing={checkpointing}")
+    options = (
+        "parallel.tp=2",
+        "parallel.ep=2",
+        "train.micro_batch_tokens=40",
+        f"train.activation_checkpointing={checkpointing}",
+    )
     result, breaks = train_compiled(cases, "llama4", 2, *options)
     assert_same(result.outcome, cases.expected("llama4"))
     assert not breaks
@@ -86,7 +92,7 @@ def warnings_without_a_warm_up(overrides):
     torch._dynamo.reset()
     said = []
     with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance(force_backend="eager"):
-        patch.setattr(compiling, "_warm_up", lambda stepper, _, real=compiling._warm_up: real(stepper, False))
+        patch.setattr(compiling, "_warm_up", lambda trainer, _, real=compiling._warm_up: real(trainer, False))
         patch.setattr(compiling.log, "warn", said.append)
         run_ftkit(overrides)
     return said

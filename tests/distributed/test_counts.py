@@ -11,12 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from ftkit.adapters.lora import trainable_parameters
-from ftkit.config.schema import OptimizerConfig
-from ftkit.parallel import fsdp
-from ftkit.train.optimizer import build_optimizer
-from tests.support.building import stepper_for
-from tests.support.cases import make_row, run_ftkit
+from tests.support.building import trainer_for
+from tests.support.cases import RESIDENT, SHARDED, make_row, run_ftkit
 from tests.support.zoo import tiny_model
 
 LAYERS = 2
@@ -42,15 +38,17 @@ class Collectives(TorchDispatchMode):
 
 
 def forward_collectives(overrides):
-    with stepper_for(overrides) as (stepper, examples), Collectives() as seen:
-        stepper.forward(stepper.micro_batches(examples), {})
-        fsdp.reshard(stepper.network)
+    with trainer_for(overrides) as (trainer, examples), Collectives() as seen:
+        trainer.evaluate(list(examples.values()), len(examples))
+    del seen.calls["outer gather"]  # the one that brings the loss to the host
     return dict(seen.calls)
 
 
 def test_lora_adds_no_forward_collective_under_tp(cases):
     def count(*overrides):
-        return cases.ranks.run(2, forward_collectives, cases.overrides("llama", "parallel.tp=2", *overrides))[0]
+        return cases.ranks.run(2, forward_collectives, cases.overrides("llama", "parallel.tp=2", RESIDENT, *overrides))[
+            0
+        ]
 
     # Two of each in a layer; the embedding scatters; the head gathers the tokens, and then two numbers for each.
     expected = {"gather": 2 * LAYERS + 2, "scatter": 2 * LAYERS + 1}
@@ -63,50 +61,73 @@ def test_an_expert_layer_exchanges_counts_rows_and_results(cases):
 
 
 def step_collectives(overrides):
-    with stepper_for(overrides) as (stepper, examples):
-        sizes = {name: each.nbytes for name, each in stepper.network.named_parameters()}
+    """Those of the second step, which is like all later ones."""
+    with trainer_for(overrides) as (trainer, examples):
+        frozen = {name: each.nbytes for name, each in trainer.network.named_parameters() if not each.requires_grad}
+        step = trainer.pack(examples)
+        trainer.update(trainer.gradients(step), 0.01)
         with Collectives() as seen:
-            stepper.gradients(examples)
-    blocks = sum(size for name, size in sizes.items() if ".layers." in name)
-    return (
-        dict(seen.calls),
-        seen.gathered_bytes,
-        blocks,
-        sum(sizes.values()) - blocks,
-        len(stepper.micro_batches(examples)),
+            trainer.update(trainer.gradients(step), 0.01)
+    blocks = sum(size for name, size in frozen.items() if ".layers." in name)
+    return dict(seen.calls), seen.gathered_bytes, blocks, len(step.batches)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_with_resident_weights_a_step_has_two_collectives(cases, dtype):
+    words = cases.overrides(
+        "llama", "train.micro_batch_tokens=40", f"model.dtype={dtype}", "parallel.keep_gathered=auto"
     )
-
-
-@pytest.mark.parametrize("keep", [True, False])
-def test_gradients_are_reduced_once_and_weights_gathered_as_planned(cases, keep):
-    words = cases.overrides("llama", "train.micro_batch_tokens=40", f"parallel.keep_gathered={keep}")
-    calls, gathered, blocks, rest, micro_batches = cases.ranks.run(2, step_collectives, words)[0]
+    calls, gathered, _, micro_batches = cases.ranks.run(2, step_collectives, words)[0]
     assert micro_batches > 1
-    assert calls["outer scatter"] == LAYERS and "outer reduce" not in calls
-    expected = blocks + rest if keep else micro_batches * (2 * blocks + rest)
-    assert gathered == pytest.approx(expected, rel=0.01)  # an odd vocabulary is padded
+    assert (calls, gathered) == ({"outer reduce": 1, "outer gather": 1}, 0)  # the gradients, and the step's numbers
+
+
+def test_sharded_weights_are_gathered_once_for_each_pass(cases):
+    words = cases.overrides("llama", "train.micro_batch_tokens=40", SHARDED)
+    calls, gathered, blocks, micro_batches = cases.ranks.run(2, step_collectives, words)[0]
+    # The second all-reduce brings the values that the other rank's part of the optimizer has stepped.
+    assert calls == {"outer reduce": 2, "outer gather": 2 * LAYERS * micro_batches + 1}
+    assert gathered == 2 * micro_batches * blocks
+
+
+def test_experts_that_are_spread_over_all_ranks_send_neither_weights_nor_gradients(cases):
+    words = cases.overrides("mixtral", "parallel.ep=2", RESIDENT)
+    calls, gathered, _, micro_batches = cases.ranks.run(2, step_collectives, words)[0]
+    assert (calls, gathered) == ({"outer reduce": 1, "outer gather": 1, "exchange": 5 * LAYERS * micro_batches}, 0)
+
+
+def order_of_gathers_and_blocks(overrides):
+    with trainer_for(overrides) as (trainer, examples), Collectives() as seen, torch.no_grad():
+        gathers = []
+        for block in trainer.network.model.model.layers:
+            block.input_layernorm.register_forward_hook(lambda *_: gathers.append(seen.calls["outer gather"]))
+        trainer.network(trainer.pack(examples).batches[0], trainer.objective.loss)
+    return gathers
+
+
+def test_the_next_block_is_on_its_way_before_this_one_computes(cases):
+    assert cases.ranks.run(2, order_of_gathers_and_blocks, cases.overrides("llama", SHARDED))[0] == [2, 2]
 
 
 def test_tp_completes_all_replicated_gradients_in_one_collective(cases):
-    words = cases.overrides("llama", "parallel.tp=2", "train.micro_batch_tokens=40")
+    words = cases.overrides("llama", "parallel.tp=2", "train.micro_batch_tokens=40", RESIDENT)
     calls = cases.ranks.run(2, step_collectives, words)[0][0]
     assert calls["outer reduce"] == 1 and "reduce" not in calls
 
 
 def placements_after_three_steps(overrides):
-    with stepper_for(overrides) as (stepper, examples):
-        optimizer = build_optimizer(stepper.parameters, OptimizerConfig(lr=0.01), "fused")
+    with trainer_for(overrides) as (trainer, examples):
         for _ in range(3):
-            stepper.gradients(examples)
-            optimizer.step(0.01)
-            optimizer.zero_grad()
-        assert all(isinstance(each, DTensor) for each in stepper.network.parameters())
-        found = trainable_parameters(stepper.network)
+            trainer.update(trainer.gradients(trainer.pack(examples)), 0.01)
+        trainer.trainable.refresh()
+        assert all(isinstance(each, DTensor) for each in trainer.network.parameters())
+        found = trainer.trainable.parameters.items()
         return {name: (str(each.placements[-1]), each.to_local().tolist()) for name, each in found}
 
 
 def test_adapters_follow_the_table_and_replicas_stay_equal(cases):
-    first, second = cases.ranks.run(2, placements_after_three_steps, cases.overrides("llama4", "parallel.tp=2"))
+    words = cases.overrides("llama4", "parallel.tp=2", "parallel.ep=2")
+    first, second = cases.ranks.run(2, placements_after_three_steps, words)
     table = {"q_proj": ("R", "S(0)"), "o_proj": ("S(1)", "R"), "experts.down_proj": ("S(0)", "S(0)")}
     for layer, expected in table.items():
         for factor, placement in zip("AB", expected, strict=True):
@@ -145,8 +166,7 @@ def count_waits(overrides):
 
 @pytest.mark.parametrize("layout", ["parallel.dp_shard=2", "parallel.tp=2"])
 def test_the_host_waits_for_the_device_once_a_step(cases, layout):
-    # Plain SGD, since AdamW reads its step count, which is on the host for the kernels that do so.
-    options = (layout, "train.micro_batch_tokens=24", "optimizer.name=sgd")
+    options = (layout, "train.micro_batch_tokens=24")
     short, long = (
         cases.ranks.run(2, count_waits, cases.overrides("llama", *options, f"train.max_steps={steps}"))
         for steps in (2, 5)
@@ -173,8 +193,8 @@ def test_computed_tokens_are_near_the_minimum(cases, layout, share):
 
 
 def count_flops(overrides):
-    with stepper_for(overrides) as (stepper, examples), FlopCounterMode(display=False) as counter:
-        reported = stepper.gradients(examples).flops
+    with trainer_for(overrides) as (trainer, examples), FlopCounterMode(display=False) as counter:
+        reported = trainer.gradients(trainer.pack(examples)).flops
     return counter.get_total_flops(), reported
 
 
@@ -198,7 +218,7 @@ def test_operations_are_near_the_minimum(cases, family):
 
 
 def saved_bytes(overrides):
-    with stepper_for(overrides) as (stepper, examples):
+    with trainer_for(overrides) as (trainer, examples):
         saved = {}
 
         def note(tensor):
@@ -206,7 +226,7 @@ def saved_bytes(overrides):
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            stepper.gradients(examples)
+            trainer.gradients(trainer.pack(examples))
     return sum(size for size, _ in saved.values())
 
 

@@ -8,7 +8,7 @@ import transformers
 
 from ftkit.errors import UserError
 from tests.support import oracle
-from tests.support.cases import SETTINGS, Result, run_ftkit, write_rows
+from tests.support.cases import SETTINGS, SHARDED, Result, run_ftkit, write_rows
 from tests.support.compiled import run_compiled
 from tests.support.pictures import PictureCases, asked, summed_loss
 from tests.support.resuming import assert_identical, auto, died_after
@@ -30,6 +30,23 @@ def pictures(cases):
     [
         ("idefics3", ADAPTED, 2, [SMALL, RECOMPUTE]),
         ("llama4", ("lora", "full"), 2, ["parallel.tp=2"]),
+        ("qwen3_vl", ADAPTED, 2, ["parallel.tp=2", RECOMPUTE]),
+        ("qwen3_5", ("frozen", "full"), 1, []),
+        ("gemma3", ("lora", "full"), 2, ["parallel.cp=2"]),
+        ("gemma4", ADAPTED, 2, [SMALL, SHARDED]),
+        pytest.param("qwen3_vl", WHOLE, 1, [], marks=full),
+        pytest.param("qwen3_vl", ("frozen", "lora"), 2, ["parallel.cp=2", SHARDED, RECOMPUTE], marks=full),
+        pytest.param("qwen3_vl_moe", FROZEN, 2, [SMALL, "parallel.ep=2"], marks=full),
+        pytest.param("qwen3_5", ADAPTED, 2, [SMALL, SHARDED, RECOMPUTE], marks=full),
+        pytest.param("qwen3_5_moe", ADAPTED, 2, ["parallel.tp=2"], marks=full),
+        pytest.param("qwen2_5_vl", ADAPTED, 1, [], marks=full),
+        pytest.param("qwen2_5_vl", ("frozen", "full"), 2, [SMALL, SHARDED], marks=full),
+        pytest.param("gemma3", FROZEN, 1, ["model.attention=sdpa"], marks=full),
+        pytest.param("gemma3", WHOLE, 2, [SMALL, SHARDED, RECOMPUTE], marks=full),
+        pytest.param("gemma4", ("lora", "full"), 2, ["parallel.tp=2", RECOMPUTE], marks=full),
+        pytest.param("gemma4_unified", ("frozen", "lora"), 2, [SHARDED, "parallel.tp=2"], marks=full),
+        pytest.param("gemma4_moe", WHOLE, 1, [], marks=full),
+        pytest.param("gemma4_moe", ADAPTED, 2, ["parallel.cp=2", SHARDED], marks=full),
         pytest.param("idefics3", WHOLE, 1, [], marks=full),
         pytest.param("idefics3", WHOLE, 2, ["parallel.tp=2", SMALL], marks=full),
         pytest.param("idefics3", ("dora", "lora"), 2, ["parallel.cp=2"], marks=full),
@@ -53,8 +70,9 @@ def run_on_the_plain_path(overrides):
 
 
 @full
-def test_the_plain_path_takes_images_too(pictures):
-    pictures.check("idefics3", ADAPTED, 2, job=run_on_the_plain_path)
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma4_moe"])
+def test_the_plain_path_takes_images_too(pictures, family):
+    pictures.check(family, ADAPTED, 2, SHARDED, job=run_on_the_plain_path)
 
 
 def run_without_recompiling(overrides):
@@ -63,9 +81,10 @@ def run_without_recompiling(overrides):
 
 
 @full
-def test_nothing_compiles_after_the_warm_up(pictures):
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
+def test_nothing_compiles_after_the_warm_up(pictures, family):
     words = (SMALL, "train.compile=true", f"dataset.val_path={pictures.data}")
-    pictures.check("idefics3", ADAPTED, 2, *words, job=run_without_recompiling)
+    pictures.check(family, ADAPTED, 2, *words, job=run_without_recompiling)
 
 
 @full

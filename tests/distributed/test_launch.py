@@ -1,63 +1,68 @@
-"""The scripts in launch/, with the real torchrun."""
+"""`ftkit launch` and the scripts around it, with torch's real agent and rendezvous."""
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from ftkit.cli.launch import main
+from ftkit.errors import UserError
+from ftkit.runtime.launcher import _exit_status
 from tests.support.cases import Result
-from tests.support.processes import FAULTY_RECIPE, faults, free_port, wait_until
+from tests.support.launching import ROOT, SETTINGS, faulty, ip, kill_tree, launched
+from tests.support.processes import faults, free_port, wait_until
 from tests.support.ranks import TIMEOUT
-from tests.support.resuming import SCHEDULE, assert_identical, checkpoint, saved_names
+from tests.support.resuming import assert_identical, checkpoint, saved_names
 
-ROOT = Path(__file__).parents[2]
-SETTINGS = (*SCHEDULE, "lora.dropout=0.2")
-
-
-@contextlib.contextmanager
-def launched(command, log, environment):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    with log.open("w") as file:
-        options = {"env": os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"} | environment, "stdout": file}
-        process = psutil.Popen(list(map(str, command)), stderr=subprocess.STDOUT, **options)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for each in (*process.children(recursive=True), process):
-                each.kill()
-        process.wait()
+full = pytest.mark.full
+SINGLE_NODE, MULTI_NODE = ROOT / "launch/single_node.sh", ROOT / "launch/multi_node.sh"
 
 
-def faulty(cases, run, *words):
-    return cases.overrides("llama", *SETTINGS, f"recipe={FAULTY_RECIPE}", f"output_dir={run.folder}", *words)
+@pytest.fixture
+def run(cases):
+    return Result(cases.fresh_path())
+
+
+@pytest.fixture
+def log(cases):
+    return cases.fresh_path(".log")
+
+
+def wait_for_hang(run, *launchers):
+    wait_until(lambda: run.folder.with_suffix(".hang").exists() or any(each.poll() is not None for each in launchers))
 
 
 @pytest.mark.parametrize(
-    ("number", "size"),
+    ("number", "size", "target", "status"),
     [
-        (signal.SIGUSR1, 2),
-        pytest.param(signal.SIGTERM, 1, marks=pytest.mark.full),
-        pytest.param(signal.SIGKILL, 1, marks=pytest.mark.full),  # the rank notices that its launcher is gone
+        (signal.SIGUSR1, 2, "launcher", 128 + signal.SIGUSR1),
+        pytest.param(signal.SIGTERM, 1, "launcher", 143, marks=full),
+        pytest.param(signal.SIGTERM, 2, "rank", 143, marks=full),
+        pytest.param(signal.SIGKILL, 1, "launcher", -9, marks=full),  # the rank notices that its launcher is gone
     ],
 )
-def test_a_signal_to_torchrun_saves_and_is_no_success(cases, number, size):
-    run, log = Result(cases.fresh_path()), cases.fresh_path(".log")
-    command = [ROOT / "launch/single_node.sh", *faulty(cases, run)]
-    with launched(command, log, faults([0, 3, "hang"]) | {"NPROC_PER_NODE": str(size)}) as torchrun:
-        wait_until(lambda: run.folder.with_suffix(".hang").exists() or torchrun.poll() is not None)
-        workers = torchrun.children()
-        torchrun.send_signal(number)
-        assert torchrun.wait(TIMEOUT) != 0
-        wait_until(lambda: not any(map(_is_alive, workers)))
-    assert log.read_text().count("Step 2 is saved") == 1, log.read_text()
+def test_a_signal_saves_and_shows_in_the_exit_status(cases, run, log, number, size, target, status):
+    environment = faults([0, 3, "hang"]) | {"NPROC_PER_NODE": str(size)}
+    with launched([SINGLE_NODE, *faulty(cases, run)], log, environment) as launcher:
+        wait_for_hang(run, launcher)
+        ranks = launcher.children()
+        assert _listening_on([launcher, *ranks]) == {"127.0.0.1"}
+        (launcher if target == "launcher" else ranks[-1]).send_signal(number)
+        assert launcher.wait(TIMEOUT) == status
+        wait_until(lambda: not any(map(_is_alive, ranks)))
+    said = log.read_text()
+    assert said.count("Step 2 is saved") == 1 and "Traceback" not in said and "Restart" not in said, said
     assert saved_names(run) == [checkpoint(run, 2).name]
+
+
+def _listening_on(processes):
+    sockets = [each for process in processes for each in process.net_connections()]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 def _is_alive(process):
@@ -66,104 +71,136 @@ def _is_alive(process):
     return False
 
 
+def test_a_mistake_is_one_message_and_status_2_with_no_restart(run, log):
+    with launched([SINGLE_NODE, "--nproc-per-node", 2, f"output_dir={run.folder}", "lora.rnak=8"], log) as launcher:
+        assert launcher.wait(TIMEOUT) == 2
+    (line,) = log.read_text().splitlines()
+    assert line.startswith("error: ") and "lora.rank" in line
+
+
+@full
+@pytest.mark.parametrize(("restarts", "status"), [(0, 1), (1, 0)])
+def test_a_killed_rank_is_named_and_restarted(cases, run, log, restarts, status):
+    command = [SINGLE_NODE, *faulty(cases, run, "checkpoint.every_steps=1")]
+    with launched(command, log, faults([0, 3, "kill"]) | {"MAX_RESTARTS": str(restarts)}) as launcher:
+        assert launcher.wait(TIMEOUT) == status
+    assert "was killed by SIGKILL" in log.read_text() and (run.folder / "adapter").exists() == (status == 0)
+
+
+@full
+def test_a_rank_that_cannot_save_in_time_is_killed(cases, run, log):
+    with launched([SINGLE_NODE, "--stop-seconds=1", *faulty(cases, run)], log, faults([0, 2, "hang"])) as launcher:
+        wait_for_hang(run, launcher)
+        (rank,) = launcher.children()
+        rank.suspend()
+        launcher.terminate()
+        assert launcher.wait(20) == 143
+        wait_until(lambda: not _is_alive(rank))
+    assert "Raise --stop-seconds" in log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("ends", "status", "named"),
+    [
+        ([(2, 0), (-15, 0)], 2, ""),
+        ([(1, 0), (-9, 0), (-15, 0)], 1, "Rank 1"),
+        ([(1, 0), (-9, 30)], 1, ""),  # a frozen rank, which the agent killed after the other had ended
+        ([(143, 0), (-15, 1)], 143, ""),
+        ([(-15, 0)], 1, "Rank 0"),
+    ],
+)
+def test_only_the_first_cause_is_named(capsys, ends, status, named):
+    failures = [SimpleNamespace(exitcode=code, timestamp=time, signal_name=str) for code, time in ends]
+    assert _exit_status(dict(enumerate(failures))) == status
+    assert capsys.readouterr().err.removeprefix("warning: ")[:6] == named
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({"NNODES": "2"}, "HEAD_NODE"), ({"NNODES": "two"}, "two is not a whole"), ({"HEAD_PORT": "70000"}, "65,535")],
+)
+def test_a_wrong_option_is_refused(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=message):
+        main([])
+
+
 @pytest.fixture
-def two_nodes():
-    """Each node's command prefix and environment: in network namespaces where they can be made, else on loopback."""
+def start_node(cases, run):
+    """Start node 0 or 1 of two, in network namespaces where they can be made, else on the loopback interface."""
     names, addresses = [f"ftkit{os.getpid()}{side}" for side in "ab"], ["10.77.0.1", "10.77.0.2"]
     commands = [f"netns add {name}" for name in names]
     commands.append(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
     for name, address in zip(names, addresses, strict=True):
         commands += [f"-n {name} {each}" for each in (f"addr add {address}/24 dev wire", "link set wire up")]
         commands.append(f"-n {name} link set lo up")
+    has_namespaces, port = all(map(ip, commands)), free_port()
 
-    def ip(command):
-        return shutil.which("ip") and not subprocess.run(["ip", *command.split()], capture_output=True).returncode
+    def start(node, *words, **more):
+        prefix, environment = [], {"NNODES": "2", "HEAD_NODE": "localhost", "HEAD_PORT": str(port)} | faults() | more
+        if has_namespaces:
+            prefix = ["ip", "netns", "exec", names[node]]
+            environment |= {"HEAD_NODE": addresses[0], "NODE_ADDRESS": addresses[node], "GLOO_SOCKET_IFNAME": "wire"}
+        command, log = [*prefix, MULTI_NODE, *faulty(cases, run, *words)], cases.fresh_path(".log")
+        launcher = stack.enter_context(launched(command, log, environment))
+        launcher.said = log.read_text
+        return launcher
 
-    if all(map(ip, commands)):
-        shared = {"HEAD_NODE": addresses[0], "GLOO_SOCKET_IFNAME": "wire"}
-        yield [(["ip", "netns", "exec", names[node]], shared | {"NODE_ADDRESS": addresses[node]}) for node in (0, 1)]
-    else:
-        yield [([], {"HEAD_NODE": "localhost", "HEAD_PORT": str(free_port())})] * 2
-    for name in names:
-        ip(f"netns delete {name}")
-
-
-@pytest.mark.full
-def test_two_nodes_lose_a_rank_and_recover_by_themselves(cases, two_nodes):
-    run, logs = Result(cases.fresh_path()), [cases.fresh_path(".log") for _ in two_nodes]
-    command = [ROOT / "launch/multi_node.sh", *faulty(cases, run, "checkpoint.every_steps=1")]
-    shared = faults([1, 4, "kill"]) | {"NNODES": "2", "NPROC_PER_NODE": "1"}
     with contextlib.ExitStack() as stack:
-        agents = [
-            stack.enter_context(launched([*prefix, *command], log, shared | own))
-            for (prefix, own), log in zip(two_nodes, logs, strict=True)
-        ]
-        statuses = [agent.wait(TIMEOUT) for agent in agents]
-    said = "".join(log.read_text() for log in logs)
-    assert statuses == [0, 0] and "3 of 6 steps are done" in said, said
+        for name in names:
+            stack.callback(ip, f"netns delete {name}")
+        yield start
+
+
+def assert_resumed(cases, run, nodes, done):
+    statuses, said = [node.wait(TIMEOUT) for node in nodes], "".join(node.said() for node in nodes)
+    assert statuses == [0, 0] and f"{done} of 6 steps are done" in said and "Traceback" not in said, said
     assert_identical(run, cases.train("llama", 2, *SETTINGS))
 
 
-def test_the_scripts_pass_shellcheck():
-    if not shutil.which("shellcheck"):
-        pytest.skip("needs shellcheck")
-    subprocess.run(["shellcheck", *(ROOT / "launch").iterdir()], check=True)
+@full
+def test_two_nodes_lose_a_rank_and_recover_by_themselves(cases, run, start_node):
+    nodes = [start_node(node, "checkpoint.every_steps=1", **faults([1, 4, "kill"])) for node in (0, 1)]
+    assert_resumed(cases, run, nodes, 3)
 
 
-# Stand-ins that act as SLURM's manual says. torchrun runs until it is signalled, and then fails as the real one does.
-_STAND_INS = {
-    "srun": 'shift; exec "$@"',
-    "torchrun": (
-        'trap "sleep 0.3; echo saved >> calls; exit 1" USR1 TERM; echo "$*" >> calls; echo $$ > pid; '
-        '[ -n "$ENDS_WITH" ] && exit "$ENDS_WITH"; while :; do sleep 0.05; done'
-    ),
-    "scancel": '[ "$*" = "--signal=USR1 77" ] && kill -USR1 "$(cat pid)"',
-    "scontrol": (
-        'case "$*" in "show hostnames "*) printf "n1\\nn2\\n";; "show job 77") echo "PreemptTime=$PREEMPTED";; '
-        '*) echo "$*" >> calls;; esac'
-    ),
-}
+@full
+@pytest.mark.parametrize("how", ["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("lost", [1, 0], ids=["second", "head"])
+def test_a_node_is_lost_and_replaced(cases, run, start_node, lost, how):
+    saving = ["checkpoint.every_steps=1"] * (how == "SIGKILL")  # after SIGTERM the ranks must save by themselves
+    nodes = [start_node(node, *saving, **faults([0, 4, "hang"])) for node in (0, 1)]
+    wait_for_hang(run, *nodes)
+    nodes[lost].terminate() if how == "SIGTERM" else kill_tree(nodes[lost])
+    assert nodes[lost].wait(TIMEOUT) == {"SIGTERM": 143, "SIGKILL": -9}[how]
+    nodes[lost] = start_node(lost, *saving)
+    assert_resumed(cases, run, nodes, 3)
 
 
-@pytest.mark.parametrize(
-    ("event", "status", "calls"),
-    [
-        ("time limit", 1, ["saved", "requeue 77"]),
-        ("pre-emption", 1, ["saved", "requeue 77"]),
-        ("scancel", 1, ["saved"]),
-        ("success", 0, []),
-        ("failure", 1, []),
-    ],
-)
-def test_the_slurm_script_requeues_only_an_interrupted_run(tmp_path, monkeypatch, event, status, calls):
-    monkeypatch.chdir(tmp_path)
-    for name, script in _STAND_INS.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    environment = {
-        "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
-        "SLURM_JOB_ID": "77",
-        "SLURM_JOB_NODELIST": "n[1-2]",
-        "SLURM_JOB_NUM_NODES": "2",
-        "SLURM_SUBMIT_DIR": str(ROOT),
-        "NPROC_PER_NODE": "8",
-        "PREEMPTED": "2026-01-01T00:00:00" if event == "pre-emption" else "None",
-        "ENDS_WITH": "" if calls else str(status),
-    }
-    with launched([ROOT / "launch/slurm.sbatch", "output_dir=a b"], tmp_path / "log", environment) as job:
-        wait_until(lambda: Path("pid").exists() and Path("pid").read_text())
-        if event == "time limit":
-            job.send_signal(signal.SIGUSR1)
-        elif calls:
-            job.terminate()
-            os.kill(int(Path("pid").read_text()), signal.SIGTERM)
-        assert job.wait(TIMEOUT) == status
-    arguments, *later = Path("calls").read_text().splitlines()
-    assert "--nnodes 2" in arguments and "n1:20077" in arguments and arguments.endswith("resume=auto output_dir=a b")
-    assert later == calls
+@full
+def test_a_node_that_is_not_replaced_ends_the_others_as_stopped(run, start_node):
+    nodes = [start_node(node, JOIN_SECONDS="20", **faults([0, 2, "hang"])) for node in (0, 1)]
+    wait_for_hang(run, *nodes)
+    nodes[1].terminate()
+    assert [node.wait(TIMEOUT) for node in nodes] == [143, 143] and "did not meet" in nodes[0].said()
 
 
-@pytest.mark.full
+@full
+def test_a_mistake_ends_both_nodes_with_status_2(start_node):
+    nodes = [start_node(node, "lora.rnak=8") for node in (0, 1)]
+    assert [node.wait(TIMEOUT) for node in nodes] == [2, 2]
+    assert [node.said().count("error: ") for node in nodes] == [1, 1]
+
+
+@full
+def test_a_sweep_runs_on_two_nodes(run, start_node):
+    nodes = [start_node(node, "--multirun", "train.max_steps=1,2,3") for node in (0, 1)]
+    assert [node.wait(TIMEOUT) for node in nodes] == [0, 0], nodes[0].said()
+    assert len(list(run.folder.glob("*/adapter"))) == 3
+
+
+@full
 def test_runs_killed_at_random_moments_resume_to_the_unbroken_run():
     command = [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "--runs", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT)

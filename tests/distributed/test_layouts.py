@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import oracle
-from tests.support.cases import BATCH_SIZE, STEPS, assert_same
+from tests.support.cases import BATCH_SIZE, SHARDED, STEPS, assert_same
 
 full = pytest.mark.full
 
@@ -14,7 +14,9 @@ SETTINGS = {
     "small micro-batches": ["train.micro_batch_tokens=24", "train.activation_checkpointing=true"],
     "one token": ["train.micro_batch_tokens=1", "train.activation_checkpointing=selective"],
     "sdpa": ["model.attention=sdpa", "train.activation_checkpointing=offload", "parallel.keep_gathered=false"],
+    "tiled": ["train.tile_tokens=7", "train.activation_checkpointing=true", "train.self_check=error"],
     "offload": ["parallel.cpu_offload=true", "train.micro_batch_tokens=40"],
+    "only the optimizer offloaded": ["parallel.cpu_offload=true", "parallel.keep_gathered=true"],
 }
 LAYOUTS = {
     "tp2": (2, "parallel.tp=2"),
@@ -24,21 +26,22 @@ LAYOUTS = {
     "cp2-tp2": (4, "parallel.cp=2", "parallel.tp=2"),
 }
 EXPERT_LAYOUTS = {
-    "fsdp2": (2,),
+    "fsdp2": (2, "parallel.ep=1"),
+    "tp2-ep2": (2, "parallel.tp=2", "parallel.ep=2"),
     "ep2": (2, "parallel.ep=2"),
     "tp2-ep1": (2, "parallel.tp=2", "parallel.ep=1"),
     "fsdp4-ep2": (4, "parallel.ep=2"),
     "hsdp2x2-ep2": (4, "parallel.dp_replicate=2", "parallel.ep=2"),
 }
 SLOW_WITH_EXPERTS = ("hsdp2x2", "cp2-tp2", "tp2-ep1", "hsdp2x2-ep2")
-# Between them, the two cover both optimizer kernels on every layout, and accumulation with recomputation.
+# Between them, the two cover both optimizer kernels on every layout, and accumulation with recomputation and tiles.
 VARIANTS = {
     "fused": ["optimizer.implementation=fused", "train.self_check=error"],
     "foreach": [
         "optimizer.implementation=foreach",
         "train.micro_batch_tokens=24",
         "train.activation_checkpointing=true",
-        "parallel.keep_gathered=false",
+        "train.tile_tokens=10",
     ],
 }
 
@@ -47,6 +50,12 @@ VARIANTS = {
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_fsdp_equals_the_oracle(cases, size, settings):
     cases.check("llama", size, *SETTINGS[settings])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4", "qwen3_5", "deepseek_v3", "nemotron_h"])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=full)])
+def test_tiles_equal_the_oracle_in_every_kind_of_block(cases, family, size):
+    cases.check(family, size, "train.tile_tokens=6", f"parallel.tp={size}")
 
 
 @pytest.mark.parametrize("variant", ["fused", pytest.param("foreach", marks=full)])
@@ -87,14 +96,14 @@ def test_tied_embeddings_and_biases(cases, layout):
 
 @pytest.mark.parametrize("mode", ["selective", "offload"])
 def test_recomputation_modes_with_experts_and_tp(cases, mode):
-    cases.check("llama4", 2, "parallel.tp=2", f"train.activation_checkpointing={mode}")
+    cases.check("llama4", 2, "parallel.tp=2", "parallel.ep=2", f"train.activation_checkpointing={mode}")
 
 
 @pytest.mark.parametrize(("rank", "layout"), [(1, (2,)), (3, (4, "parallel.tp=2")), (1, (4, "parallel.tp=2"))])
 def test_lora_ranks_that_leave_shards_uneven_or_empty(cases, rank, layout):
     adapter = cases.adapter("llama4", rank)
     expected = oracle.train(cases.model("llama4"), adapter, cases.rows, STEPS, BATCH_SIZE)
-    assert_same(cases.train("llama4", *layout, f"lora.init_from={adapter}").outcome, expected)
+    assert_same(cases.train("llama4", *layout, SHARDED, f"lora.init_from={adapter}").outcome, expected)
 
 
 def test_sgd_without_clipping(cases):

@@ -71,7 +71,7 @@ def test_validation_weighs_tokens_and_leaves_training_alone(cases):
     result = cases.check(
         "llama", 3, f"dataset.val_path={cases.data}", "eval.every_steps=2", "parallel.keep_gathered=true"
     )
-    assert [line["step"] for line in result.lines if "eval_loss" in line and "loss" not in line] == [2, 3]
+    assert [line["step"] for line in result.lines if "eval_loss" in line and "loss" not in line] == [0, 2, 3]
     model = oracle.load_adapted(cases.model("llama"), result.folder / "adapter")
     assert result.column("eval_loss")[-1] == pytest.approx(oracle.mean_loss(model, cases.rows), rel=1e-5)
 

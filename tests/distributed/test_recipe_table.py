@@ -16,7 +16,8 @@ from tests.support import oracle, pictures
 from tests.support.cases import SETTINGS, Result, assert_same, run_ftkit, write_rows
 from tests.support.zoo import tiny_model
 
-RECIPES = ("lora", "qlora", "lora_dpo", "lora_mlm", "lora_kd")
+RECIPES = ("lora", "qlora", "lora_dpo", "lora_mlm", "lora_kd", "lora_grpo")
+_REWARD = f"{Path(__file__).parents[2] / 'benchmarks/peers/reward.py'}:checksum"
 _ANSWERS = {"Red?": "Ahoy, yes", "Really?": "Ahoy", "Blue, or is it green?": "No, no"}
 
 
@@ -68,6 +69,7 @@ def words(cases, recipe, family, overrides, weights=True):
         f"model.path={base}",
         f"dataset.path={write_rows(cases.fresh_path('.jsonl'), rows)}",
         *([f"kd.teacher={base}"] if recipe == "lora_kd" else []),
+        *([f"grpo.rewards=[{_REWARD}]", "grpo.samples=3", "grpo.max_new_tokens=4"] if recipe == "lora_grpo" else []),
         "train.max_steps=2",
         "train.self_check=off",
         *overrides.replace("HEAD", "decoder" if family == "modernbert" else "lm_head").split(),

@@ -8,7 +8,7 @@ import pytest
 from ftkit.checkpoint.stored import is_whole
 from tests.support.cases import Result, write_rows
 from tests.support.processes import FAULTY_RECIPE, Nodes, faults, wait_until
-from tests.support.resuming import SCHEDULE, assert_identical, auto, checkpoint, saved_names
+from tests.support.resuming import SCHEDULE, assert_identical, auto, checkpoint, files_of, saved_names
 
 SETTINGS = (*SCHEDULE, "lora.dropout=0.2", "dataset.val_fraction=0.2", "eval.every_steps=3")
 
@@ -73,7 +73,30 @@ def test_a_killed_rank_ends_the_others_wherever_they_are(start):
     with start(3, [0, 2, "hang"], [1, 2, "kill"]) as nodes:
         assert nodes.wait() == [1, -9, 1]
     for said in map(nodes.said, (0, 2)):
-        assert "Lost contact with another rank" in said and "Traceback" not in said
+        assert "Lost contact with another rank" in said and "Traceback" not in said and "stalled" not in said
+
+
+_SHORT_TIMEOUT = "parallel.timeout_minutes=0.1"
+
+
+def test_a_frozen_rank_is_reported_as_stalled(start, run):
+    with start(3, words=["train.max_steps=100000", _SHORT_TIMEOUT]) as nodes:
+        wait_until(lambda: "step 2" in nodes.said())
+        os.kill(nodes.processes[1].pid, signal.SIGSTOP)
+        wait_until(lambda: not any(nodes.processes[rank].is_alive() for rank in (0, 2)))
+        assert [nodes.processes[rank].exitcode for rank in (0, 2)] == [1, 1]
+    for said in map(nodes.said, (0, 2)):
+        assert "has stalled: rank 1 gave no answer" in said and "Traceback" not in said
+        assert "memory" not in said.rpartition("error:")[2]
+
+
+@pytest.mark.full
+def test_a_rank_that_hangs_in_a_step_is_shown_with_its_stack(start):
+    with start(3, [1, 2, "hang"], words=[_SHORT_TIMEOUT]) as nodes:
+        assert nodes.wait() == [1, 1, 1]
+    for said in map(nodes.said, range(3)):
+        stalled, waiting = said.partition("The run has stalled")[2].split("Ranks 0, 2 stood at")
+        assert "Rank 1 stood at" in stalled and "in strike" in stalled and "in strike" not in waiting
 
 
 @pytest.mark.parametrize(("rank", "kind", "cause"), [(1, "full", "File too large"), (0, "blocked", "File exists")])
@@ -116,3 +139,26 @@ def test_a_node_may_prepare_for_longer_than_the_collectives_timeout(start, run, 
     with start(2, [1, 0, "slow"], words=["parallel.timeout_minutes=0.1"]) as nodes:
         assert nodes.wait() == [0, 0]
     assert_identical(run, unbroken[2])
+
+
+def test_a_run_whose_folder_was_moved_stops_and_leaves_the_new_run_there_alone(cases, start, run):
+    with start(1, words=["train.max_steps=100000", "checkpoint.every_steps=1", "checkpoint.keep_last=1"]) as first:
+        wait_until(lambda: any(run.folder.glob("checkpoints/step_*")))
+        os.kill(first.processes[0].pid, signal.SIGSTOP)
+        run.folder.rename(cases.fresh_path())
+        cases.train("llama", 1, *auto(run))
+        before = files_of(run.folder)
+        os.kill(first.processes[0].pid, signal.SIGCONT)
+        assert first.wait() == [2]
+    assert "has been moved" in first.said() and before.items() <= files_of(run.folder).items()
+    assert Result(run.folder).column("step")[-1] == 3
+
+
+def test_nodes_with_different_copies_of_a_config_file_are_refused(cases, run):
+    words = {}
+    for rank in (0, 1):
+        (file := cases.fresh_path(".yaml")).write_text(f"lora: {{dropout: {rank / 10}}}")
+        words[rank] = [*cases.overrides("llama", *auto(run)), "--config", str(file)]
+    with Nodes(cases.fresh_path(), 2, words) as nodes:
+        assert nodes.wait() == [2, 2]
+    assert "config differs between nodes: lora.dropout is 0.0 on rank 0 and 0.1 on rank 1" in nodes.said()

@@ -25,7 +25,7 @@ def recorded_graphs():
 
 def main():
     composed, steps = compose(sys.argv[1:]), []
-    gradients, update = loop.Stepper.gradients, loop.TrainState.update
+    gradients, update = loop.Trainer.gradients, loop.Trainer.update
 
     def waits_in(function, *args, **kwargs):
         with warnings.catch_warnings(record=True) as caught:
@@ -41,11 +41,11 @@ def main():
         return result
 
     if composed.config.device == "cuda":
-        loop.Stepper.gradients = observed_gradients
-        loop.TrainState.update = lambda *args: steps[-1]["waits"].extend(waits_in(update, *args)[1])
+        loop.Trainer.gradients = observed_gradients
+        loop.Trainer.update = lambda *args: steps[-1]["waits"].extend(waits_in(update, *args)[1])
     with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
         run_recipe(composed)
-    if log.is_speaker():
+    if log.is_rank_zero():
         skipped = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
         Path(composed.config.output_dir, "observed.json").write_text(json.dumps({"steps": steps, "skipped": skipped}))
 

@@ -5,12 +5,12 @@ import torch
 
 from ftkit.config.compose import compose
 from ftkit.errors import UserError
-from ftkit.models.attention.backends import BACKENDS
+from ftkit.kernels.attention.backends import BACKENDS
 from ftkit.models.description import describe
-from ftkit.models.grouped_check import grouped_mismatch
 from ftkit.plan.planner import make_plan
 from ftkit.plan.workload import Workload
 from ftkit.runtime.world import World
+from ftkit.train.selfcheck.grouped_matmul import grouped_mismatch
 from tests.support.cases import Result, assert_same, run_ftkit
 from tests.support.zoo import model_class, tiny_config
 
@@ -18,7 +18,7 @@ GRAPHS = "train.compile=reduce-overhead"
 
 
 def plan_for(*overrides, memory=2**34):
-    config = tiny_config("mixtral", head_dim=32)
+    config = tiny_config("mixtral" if any(".ep=" in word for word in overrides) else "llama", head_dim=32)
     world = World(2, torch.device("cuda"), memory, fast_bfloat16=True)
     return make_plan(compose(overrides).config, describe(model_class(config), config), Workload(99, 50, 200), world)
 
@@ -27,6 +27,7 @@ def plan_for(*overrides, memory=2**34):
     ("override", "reason"),
     [
         ("parallel.ep=2", "EP's dispatch"),
+        ("parallel.ep=1", "grouped matmul cannot be recorded"),
         ("parallel.cp=2", "under CP"),
         ("train.activation_checkpointing=true", "recomputes whole blocks"),
         ("parallel.cpu_offload=true", "parallel.cpu_offload=true rules out"),

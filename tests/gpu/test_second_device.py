@@ -37,8 +37,9 @@ def device(cases):
     [
         ("dora", 2, [TP, "train.self_check=error"], [1, 1, 1]),
         ("qlora", 1, [], [3, 3, 3]),  # the experts' loop waits in each layer
-        ("dpo", 2, ["train.micro_batch_tokens=70"], [2, 2, 1]),  # the third step's pairs are known
+        ("dpo", 2, ["train.micro_batch_tokens=70"], [1, 1, 1]),
         ("mlm", 1, ["train.activation_checkpointing=true"], [1, 1, 1]),
+        ("kd", 1, ["train.activation_checkpointing=offload", "train.tile_tokens=9"], [1, 1, 1]),
         ("mlm", 1, ["model.attention=eager"], [1, 1, 1]),
         ("kd", 2, [TP], [1, 1, 1]),
         ("idefics3", 1, [], None),  # the encoder's own code waits

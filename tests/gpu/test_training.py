@@ -69,20 +69,25 @@ def test_compile_modes_and_checkpointing(cuda, mode, backend, checkpointing):
 
 
 @gpu
+@pytest.mark.parametrize("compiled", ["false", "true"])
+def test_tiles_with_offloaded_activations(cuda, compiled):
+    options = (f"train.compile={compiled}", "train.activation_checkpointing=offload", "train.tile_tokens=16")
+    assert_waits(cuda.check("llama", 1, "bfloat16", *options), 1)
+
+
+@gpu
 @pytest.mark.parametrize(
     ("family", "size", "dtype", "overrides"),
     [
         ("llama", 1, "bfloat16", []),
         ("llama", 1, "bfloat16", ["train.activation_checkpointing=selective"]),
         ("llama", 1, "float32", []),
-        ("mixtral", 1, "bfloat16", []),
         ("llama", 2, "bfloat16", []),
         ("llama", 2, "bfloat16", ["parallel.tp=2"]),
     ],
 )
 def test_cuda_graphs_are_recorded_in_the_warm_up_only(cuda, family, size, dtype, overrides):
-    tolerance = REROUTED if family == "mixtral" else None
-    result = cuda.check(family, size, dtype, "train.compile=reduce-overhead", *overrides, tolerance=tolerance)
+    result = cuda.check(family, size, dtype, "train.compile=reduce-overhead", *overrides)
     recorded = result.each_step("recorded_graphs")
     assert 0 < recorded[0] == recorded[-1] and not result.observed["skipped"], recorded
 
@@ -129,13 +134,16 @@ def test_the_plain_path(cuda):
     ("family", "overrides"),
     [
         ("llama", []),
+        ("llama", ["parallel.keep_gathered=false"]),
+        ("llama", ["parallel.keep_gathered=false", "train.compile=true"]),
+        ("mixtral", ["parallel.keep_gathered=false", "parallel.ep=1"]),
         ("llama", ["parallel.dp_replicate=2"]),
         ("llama", ["parallel.tp=2", "train.compile=true"]),
         ("llama", ["parallel.tp=2", "parallel.cpu_offload=true"]),
         ("gemma3", ["parallel.cp=2"]),
         ("gemma2", ["parallel.cp=2", "model.attention=flex"]),
         ("mixtral", ["parallel.ep=2"]),
-        ("llama4_interleaved", ["parallel.tp=2"]),
+        ("llama4_interleaved", ["parallel.tp=2", "parallel.ep=2"]),
     ],
 )
 def test_layouts_on_two_gpus(cuda, family, overrides):

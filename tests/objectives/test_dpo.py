@@ -4,13 +4,17 @@ import functools
 import math
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
+from ftkit.config.compose import compose
 from ftkit.config.manifest import read_manifest
 from ftkit.errors import UserError
 from ftkit.objectives.reference import Reference
+from ftkit.runtime import log
+from ftkit.train.reporting import Reporter
 from tests.data.tiny import VOCABULARY, byte_tokenizer
 from tests.support import oracle, preferences
 from tests.support.cases import BATCH_SIZE, STEPS, Result, assert_same, run_ftkit, write_rows
@@ -64,12 +68,12 @@ def dpo(cases):
     ],
 )
 def test_it_follows_trl_on_every_layout(dpo, size, overrides):
-    result, (expected, log) = dpo.train(size, *overrides), dpo.trl()
+    result, (expected, lines) = dpo.train(size, *overrides), dpo.trl()
     assert_same(result.outcome, expected)
     assert result.column("loss")[0] == pytest.approx(math.log(2), rel=1e-6)
     names = {"chosen": "chosen", "rejected": "rejected", "margin": "margins", "accuracy": "accuracies"}
     for ours, theirs in names.items():
-        logged = [line[f"rewards/{theirs}"] for line in log]
+        logged = [line[f"rewards/{theirs}"] for line in lines]
         assert result.column(f"reward_{ours}")[1:] == pytest.approx(logged[1:], rel=1e-3, abs=1e-5)
 
 
@@ -93,6 +97,43 @@ def test_label_smoothing_follows_its_formula(dpo, family, overrides):
     loss = preferences.smoothed_loss(*dpo.start(family), beta=0.1, smoothing=0.2)
     expected = oracle.train(*dpo.start(family), PAIRS, STEPS, BATCH_SIZE, step_loss=loss)
     assert_same(dpo.train(2, "dpo.label_smoothing=0.2", *overrides, family=family).outcome, expected)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options"),
+    [
+        (["dpo.loss=orpo"], {"kind": "orpo", "beta": 0.1, "on_prompt": True}),
+        (["dpo.loss=simpo", "parallel.tp=2"], {"kind": "simpo", "beta": 2.0}),
+        pytest.param(["dpo.loss=orpo", "dpo.sft_on_prompt=false", "parallel.cp=2"], {"kind": "orpo"}, marks=full),
+        pytest.param(
+            ["dpo.loss=simpo", "dpo.beta=3", "dpo.simpo_gamma=1", "dpo.label_smoothing=0.1"],
+            {"kind": "simpo", "beta": 3.0, "gamma": 1.0, "smoothing": 0.1},
+            marks=full,
+        ),
+    ],
+)
+def test_orpo_and_simpo_follow_trls_formulas_and_run_no_reference(dpo, cases, overrides, options):
+    loss = preferences.reference_free_loss(dpo.start("llama")[0], **options)
+    expected = oracle.train(*dpo.start("llama"), PAIRS, STEPS, BATCH_SIZE, step_loss=loss)
+    words = [*dpo.keys(), "train.micro_batch_tokens=70", *overrides, f"output_dir={(folder := cases.fresh_path())}"]
+    assert cases.ranks.run(2, pairs_through_the_reference, cases.overrides("llama", *words)) == [[], []]
+    assert_same(Result(folder).outcome, expected)
+
+
+def test_each_loss_has_its_own_defaults_under_any_recipe(tmp_path):
+    declaration = 'import ftkit\nrecipe = ftkit.Recipe(data="preference", objective=ftkit.PreferenceLoss)'
+    (own := tmp_path / "mine.py").write_text(declaration)
+    for recipe in ("lora_dpo_distributed", own):
+        settled = [compose([f"recipe={recipe}", f"dpo.loss={loss}"]).config.dpo for loss in ("ipo", "orpo", "simpo")]
+        assert [(each.beta, each.sft_weight) for each in settled] == [(0.1, 0), (0.1, 1), (2, 0)]
+
+
+def test_a_step_line_shows_the_margin_and_the_accuracy(monkeypatch):
+    shown = []
+    monkeypatch.setattr(log, "info", shown.append)
+    usual = {"step": 1, "loss": 0.5, "step_seconds": 1, "tokens_per_second": 9, "peak_memory_gib": 1}
+    Reporter(Mock(), 2).step(usual | {"reward_margin": 0.25, "reward_accuracy": 0.75})
+    assert "loss 0.5000  margin 0.250  accuracy 75%" in shown[0]
 
 
 def pairs_through_the_reference(overrides):
@@ -152,6 +193,7 @@ def test_the_first_loss_is_ln_2_in_bfloat16_and_from_a_new_adapter(dpo):
         assert dpo.train(2, *overrides).column("loss")[0] == pytest.approx(math.log(2), rel=1e-6)
 
 
-def test_smoothing_another_loss_is_refused(dpo):
-    with pytest.raises(UserError, match=r"dpo\.label_smoothing applies to"):
-        dpo.train(1, "dpo.loss=ipo", "dpo.label_smoothing=0.1")
+@pytest.mark.parametrize("word", ["dpo.label_smoothing=0.1", "dpo.simpo_gamma=1", "dpo.sft_on_prompt=true"])
+def test_a_key_that_the_loss_does_not_read_is_refused(dpo, word):
+    with pytest.raises(UserError, match=f"{word.partition('=')[0]} applies to"):
+        dpo.train(1, "dpo.loss=ipo", word)

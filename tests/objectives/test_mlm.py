@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from ftkit.config.objectives import MlmConfig
+from ftkit.config.schema import Config
 from ftkit.data.example import IGNORED, MASK_LATER, Example
+from ftkit.objectives.context import Setup
 from ftkit.objectives.mlm import MaskedTokenLoss
 from tests.data.tiny import byte_tokenizer
 from tests.support import oracle
@@ -137,7 +139,8 @@ def test_masks_depend_on_the_seed_the_epoch_and_the_row_and_have_berts_shares():
     example = Example(ids, np.where(ids == 10, IGNORED, MASK_LATER))
 
     def masked(seed=0, epoch=0, row=0):
-        return MaskedTokenLoss(MlmConfig(0.3), Tokenizer(mask_token_id=4), seed).masked(example, epoch, row)
+        setup = Setup(Config(mlm=MlmConfig(0.3), seed=seed), None, Tokenizer(mask_token_id=4), None)
+        return MaskedTokenLoss(setup).masked(example, epoch, row)
 
     first = masked()
     assert (masked().input_ids == first.input_ids).all()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ftkit.models.skeleton import build_skeleton
-from tests.support.building import stepper_for
+from tests.support.building import trainer_for
 from tests.support.zoo import LISTED, tiny_model
 
 # A device type of its own, with its own tensor type. Registering it cannot be undone, hence the subprocess.
@@ -69,8 +69,8 @@ def test_a_skeleton_has_no_weights_and_the_real_buffers(family):
 
 
 def buffers_after_building(overrides):
-    with stepper_for(overrides) as (stepper, _):
-        model = stepper.network.model
+    with trainer_for(overrides) as (trainer, _):
+        model = trainer.network.model
         return {name: (each.dtype, each.tolist(), name in model.state_dict()) for name, each in model.named_buffers()}
 
 

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ftkit.models.anatomy import block_paths, inside
 from ftkit.parallel import recomputation
+from ftkit.parallel.offloading import ActivationOffloader
 from ftkit.parallel.recomputation import enable_activation_checkpointing
 from tests.support.towers import FAMILIES, tower_model
 
@@ -128,8 +129,8 @@ def test_selective_repeats_only_the_matmuls_whose_results_were_changed():
 
 
 def test_offloading_sends_each_blocks_input_to_the_host(monkeypatch):
-    sent, to_host = [], recomputation._to_host
-    monkeypatch.setattr(recomputation, "_to_host", lambda tensor: sent.append(tuple(tensor.shape)) or to_host(tensor))
+    sent, pack = [], ActivationOffloader.pack
+    monkeypatch.setattr(ActivationOffloader, "pack", lambda self, each: sent.append(each.shape) or pack(self, each))
     enable_activation_checkpointing(model := Homemade(declares=True), "offload")
     gradients(model, IDS)
     assert [shape for shape in sent if shape != (0,)] == [(5, 4), (5, 4)]

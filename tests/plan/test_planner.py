@@ -53,16 +53,28 @@ def test_every_auto_is_settled_with_a_reason():
             )
 
     reasons = {choice.key: choice.reason for choice in plan("llama", CPU).choices if choice.value != "auto"}
-    # The device is chosen on joining the world, and the format on reading the data.
-    assert all(reasons.get(key) for key in autos(compose().config) if key not in ("device", "dataset.format"))
+    # The device is chosen on joining the world, and the others on reading the data.
+    elsewhere = ("device", "dataset.format", "dataset.on_overflow", "dataset.split_turns", "classifier.problem_type")
+    elsewhere += ("dpo.beta", "dpo.sft_weight", "dpo.sft_on_prompt")  # these follow dpo.loss
+    assert not [key for key in autos(compose().config) if key not in elsewhere and not reasons.get(key)]
 
 
 def test_scout_fits_eight_gpus_in_one_micro_batch_each():
     made = plan("scout", GPUS, "model=llama4_scout")
     assert description("scout").sizes.parameters == pytest.approx(107.77e9, rel=1e-3)
     assert (made.layout.dp_shard, made.dtype, made.attention) == (8, torch.bfloat16, "flash")
-    assert made.packing.micro_batch_tokens >= 1000 and not made.keep_gathered and 25 * GIB < made.memory < 68 * GIB
-    assert plan("scout", GPUS, "parallel.tp=2").layout.ep == 2
+    assert made.packing.micro_batch_tokens >= 1000 and 40 * GIB < made.memory < 68 * GIB
+    assert (made.layout.ep, made.keep_gathered, made.layout.tp) == (8, True, 1)
+
+
+def test_experts_are_spread_only_where_that_is_faster():
+    assert plan("mixtral", GPUS).layout.ep == 1
+    smaller = plan("scout", dataclasses.replace(GPUS, memory=40 * GIB), "model=llama4_scout")
+    assert (smaller.layout.ep, smaller.keep_gathered, smaller.shard_optimizer) == (8, False, True)
+
+
+def test_only_large_optimizer_state_is_sharded_beside_resident_weights():
+    assert [plan("llama 8b", GPUS, f"lora.rank={rank}").shard_optimizer for rank in (16, 128)] == [False, True]
 
 
 def test_a_gpu_spends_spare_memory_and_saves_scarce_memory():
@@ -132,6 +144,8 @@ def test_target_modules_are_read_as_in_peft():
         ("llama", CPU, ["lora.target_modules=[q_proj,v_prj]"], "v_prj matches no linear layer.*Did you mean v_proj"),
         ("llama4", CPU, ["lora.target_modules=[router]"], "router stays frozen"),
         ("llama", CPU, ["lora.target_modules=(q"], "not a regular expression"),
+        ("scout", GPUS, ["parallel.ep=1", "parallel.keep_gathered=true"], "Use parallel.keep_gathered=auto"),
+        ("scout", GPUS, ["train.compile=reduce-overhead"], "cannot work.*Use train.compile=true"),
         ("scout", CPU, [], "Out of memory: the base weights take 200.7 GiB"),
     ],
 )

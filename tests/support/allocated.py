@@ -1,4 +1,4 @@
-"""The memory that a real run takes, as glibc's allocator counts it. It shares no code with the forecast."""
+"""The memory that a real run takes, as glibc's allocator counts it. It shares no code with the dry run."""
 
 import ctypes
 import gc

@@ -3,21 +3,15 @@
 import contextlib
 
 from ftkit.config.compose import compose
-from ftkit.data.prepare import prepare_data
-from ftkit.models.description import describe_model
-from ftkit.objectives.sft import NextTokenLoss
-from ftkit.plan.workload import measure_workload
-from ftkit.train.loading import load_network
-from ftkit.train.planning import checked_plan
+from ftkit.config.recipes import recipe_named
+from ftkit.train.assembly import build_trainer, read_inputs
 from ftkit.train.run import start_run
-from ftkit.train.step import Stepper
 
 
 @contextlib.contextmanager
-def stepper_for(overrides):
-    """Yields the stepper, and all the examples as one step."""
+def trainer_for(overrides):
+    """Yields the trainer, and all the examples as one step."""
     with start_run(compose(overrides)) as run:
-        model, data = describe_model(run.config.model), prepare_data(run.config, None)
-        plan = checked_plan(run, model, measure_workload(run.config, data, None))
-        stepper = Stepper(load_network(run, model, plan).train(), NextTokenLoss(), plan, run.meshes(plan.layout))
-        yield stepper, {index: data.train[index] for index in range(len(data.train))}
+        inputs = read_inputs(recipe_named(run.config.recipe), run.config)
+        examples = inputs.data.train
+        yield build_trainer(run, inputs), {index: examples[index] for index in range(len(examples))}

@@ -16,11 +16,13 @@ from tests.support import oracle
 from tests.support.zoo import VOCABULARY, tiny_model
 
 STEPS, BATCH_SIZE = 3, 5
+RESIDENT, SHARDED = "parallel.keep_gathered=true", "parallel.keep_gathered=false"
 # What `oracle.train` does by default.
 SETTINGS = (
     "device=cpu",
     "model.dtype=float32",
     "dataset.shuffle=false",
+    "dataset.allow_overlap=true",  # many tests validate on their training rows
     f"train.max_steps={STEPS}",
     f"train.global_batch_size={BATCH_SIZE}",
     "optimizer.lr=1e-2",
@@ -66,7 +68,8 @@ class Result:
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
 
     def column(self, name):
-        return [line[name] for line in self.lines if name in line]
+        """A field of each line that has it, from step 1 on."""
+        return [line[name] for line in self.lines if name in line and line["step"]]
 
     @property
     def plan(self):
@@ -79,7 +82,7 @@ class Result:
 
 
 def assert_same(ours, expected, tolerance=1e-4):
-    assert ours.losses == pytest.approx(expected.losses, rel=tolerance)
+    assert ours.losses == pytest.approx(expected.losses, rel=tolerance, abs=1e-7)  # that of GRPO may be 0
     assert ours.grad_norms == pytest.approx(expected.grad_norms, rel=tolerance)
     assert ours.adapter.keys() == expected.adapter.keys()
     for key, tensor in expected.adapter.items():
@@ -87,8 +90,9 @@ def assert_same(ours, expected, tolerance=1e-4):
 
 
 class Cases:
-    def __init__(self, folder, ranks):
-        self.folder, self.ranks = folder, ranks
+    def __init__(self, folder, ranks, sharded=False):
+        """Tiny models stay whole on each rank, unless `sharded` or a test's own keys have FSDP hold them."""
+        self.folder, self.ranks, self.sharded = folder, ranks, sharded
         self._numbers = itertools.count()
         self.rows = standard_rows()
         self.data = write_rows(folder / "rows.jsonl", self.rows)
@@ -112,7 +116,8 @@ class Cases:
         """A run from the non-zero adapter into a new folder. The self-check is off unless `overrides` turn it on."""
         data = self.data if rows is None else write_rows(self.fresh_path(".jsonl"), rows)
         paths = (f"model.path={self.model(family)}", f"lora.init_from={self.adapter(family)}", f"dataset.path={data}")
-        return [*SETTINGS, *paths, "train.self_check=off", f"output_dir={self.fresh_path()}", *overrides]
+        settings = [*SETTINGS, *[SHARDED] * self.sharded]
+        return [*settings, *paths, "train.self_check=off", f"output_dir={self.fresh_path()}", *overrides]
 
     def train(self, family, size, *overrides, rows=None):
         words = self.overrides(family, *overrides, rows=rows)
@@ -120,6 +125,9 @@ class Cases:
         return Result(Path([word for word in words if word.startswith("output_dir=")][-1].partition("=")[2]))
 
     def check(self, family, size, *overrides):
-        result = self.train(family, size, *overrides)
-        assert_same(result.outcome, self.expected(family))
+        """Several ranks train twice, with sharded and with resident weights, unless `overrides` choose."""
+        is_open = size > 1 and not any("keep_gathered" in word or "cpu_offload" in word for word in overrides)
+        for residence in [[SHARDED], [RESIDENT]] if is_open else [[]]:
+            result = self.train(family, size, *overrides, *residence)
+            assert_same(result.outcome, self.expected(family))
         return result

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from ftkit.parallel.compilation import compiled_graphs
+from ftkit.parallel.compilation import compiled_graphs, failed_guards
 from ftkit.train import compiling
 from tests.support import dtypes
 from tests.support.cases import Result, run_ftkit
@@ -22,7 +22,7 @@ def run_compiled(overrides, inductor):
         patch.setattr(compiling, "_warm_up", lambda *args: (warm_up(*args), after_warm_up.append(compiled_graphs())))
         with contextlib.nullcontext() if inductor else torch.compiler.set_stance(force_backend=dtypes.backend):
             run_ftkit(overrides)
-    assert after_warm_up == [compiled_graphs()], compiling.last_recompile_cause()
+    assert after_warm_up == [compiled_graphs()], failed_guards()
     return compiled_graphs(), list(torch._dynamo.utils.counters["graph_break"]), set(dtypes.checked)
 
 
@@ -32,5 +32,5 @@ def train_compiled(cases, family, size, *overrides, rows=None, inductor=False):
     graphs, breaks, kernels = cases.ranks.run(size, run_compiled, words, inductor)[0]
     result = Result(folder)
     assert graphs > 0 and set(result.column("compiled_graphs")) == {graphs}
-    assert inductor or {"ftkit::project", "ftkit::eager_attention", "aten::mm"} <= kernels
+    assert inductor or {"aten::addmm", "ftkit::eager_attention", "aten::mm"} <= kernels
     return result, breaks

@@ -5,7 +5,7 @@ from functorch.compile import make_boxed_func, min_cut_rematerialization_partiti
 from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves
 
-KERNELS = ("aten::mm", "aten::addmm", "aten::bmm", "ftkit::project", "ftkit::multiply_groups", "ftkit::eager_attention")
+KERNELS = ("aten::mm", "aten::addmm", "aten::bmm", "ftkit::multiply_groups", "ftkit::eager_attention")
 checked = []
 
 

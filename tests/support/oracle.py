@@ -32,7 +32,9 @@ def write_random_adapter(base, folder, rank=4, **options):
         for name, module in model.named_modules()
         if (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
         and name.rpartition(".")[2] not in _NEVER
-        and not any(word in name for word in ("vision", "projector", "mixer.out_proj", "mamba.out_proj"))
+        and not any(
+            word in name for word in ("vision", "visual", ".router.", "projector", "mixer.out_proj", "mamba.out_proj")
+        )
         and name.startswith(f"{model.base_model_prefix}." if not model.can_generate() else "")
     ]
     experts = [name for name, each in model.named_parameters() if each.ndim == 3 and ".experts." in name]
@@ -79,9 +81,10 @@ def train(
     max_grad_norm=0.5,
     weight_decay=0.1,
     step_loss=None,
+    model=None,
 ):
     """Rows in file order, at a constant rate. `step_loss(model, rows)` takes the place of the next-token loss."""
-    model = load_adapted(base, adapter, is_trainable=True).train()
+    model = (model or load_adapted(base, adapter, is_trainable=True)).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     # With the default epsilon, AdamW turns the rounding in a gradient near zero into a whole step.
     kind = {"adamw": lambda *a, **k: torch.optim.AdamW(*a, eps=1e-4, **k), "sgd": torch.optim.SGD}[optimizer]

@@ -1,6 +1,8 @@
 """Tiny vision-language models with their processors, rows with images, and what plain transformers makes of them."""
 
 import functools
+import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,9 @@ import PIL.Image
 import torch
 import transformers
 
+from ftkit.data.images.gemma4_unified import Gemma4UnifiedImageProcessorPil
 from ftkit.data.images.llama4 import Llama4ImageProcessorPil
+from ftkit.data.images.processor import for_images_only
 from tests.data.tiny import byte_tokenizer
 from tests.support import oracle
 from tests.support.cases import SETTINGS, Result, assert_same, run_ftkit, write_rows
@@ -29,14 +33,99 @@ _TOKENS = {
     "idefics3": ["<image>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *_GRID],
     "llava": ["<image>", "<image>"],
     "mistral3": ["[IMG]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"],
+    "gemma3": ["<start_of_image>", "<image_soft_token>", "<end_of_image>", "<end_of_turn>"],
+    "gemma4": [
+        "<|image|>",
+        "<|image|>",
+        "<|image>",
+        "<image|>",
+        "<|audio|>",
+        "<|audio>",
+        "<audio|>",
+        "<|video|>",
+        "<turn|>",
+    ],
+    "qwen": ["<|image_pad|>", "<|image_pad|>", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>"],
+}
+_NAMED_TOKENS = {
+    "gemma3": ("boi_token", "image_token", "eoi_token"),
+    "gemma4": ("image_token", "image_token", "boi_token", "eoi_token", "audio_token", "boa_token", "eoa_token"),
+}
+# A video processor cannot be built without torchvision, so these stand for the settings of the parts that go unused.
+_UNUSED = {"video_processor": {"fps": 2}, "feature_extractor": {"sampling_rate": 16000}}
+_QWEN_VISION = {"depth": 3, "patch_size": 4, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+_QWEN_VISION |= {"out_hidden_size": 32, "num_position_embeddings": 16}
+_GEMMA4_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_GEMMA4_VISION |= {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 2, "pooling_kernel_size": 2}
+_GEMMA4_VISION |= {"position_embedding_size": 64}
+_AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
+# Name: model type, text config and the other settings.
+_RECENT = {
+    "qwen3_5": ("qwen3_5", LISTED["qwen3_5_text"][1], {"vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe", LISTED["qwen3_5_moe"][1]["text_config"], {"vision_config": _QWEN_VISION}),
+    "qwen3_vl": (
+        "qwen3_vl",
+        LISTED["qwen3_vl"][1]["text_config"] | {"num_hidden_layers": 3},
+        {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0, 1]}},
+    ),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        LISTED["qwen3_vl"][1]["text_config"]
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [1]}},
+    ),
+    "qwen2_5_vl": (
+        "qwen2_5_vl",
+        LISTED["qwen2_5_vl"][1]["text_config"],
+        {"vision_config": _QWEN_VISION | {"window_size": 16, "fullatt_block_indexes": [1]}},
+    ),
+    "gemma3": ("gemma3", LISTED["gemma3"][1], LISTED["gemma3_vision"][1] | {"mm_tokens_per_image": 16}),
+    # As the small ones are: causal, with per-layer embeddings, clipping in the encoder, and a tower for sound.
+    "gemma4": (
+        "gemma4",
+        LISTED["gemma4"][1],
+        {"vision_config": _GEMMA4_VISION | {"use_clipped_linears": True}, "audio_config": _AUDIO},
+    ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        LISTED["gemma4_unified"][1]["text_config"] | {"sliding_window": 70},
+        {"vision_config": {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 32, "output_proj_dims": 32}},
+    ),
+    # As the large ones are: an image's tokens see each other in the layers with a window.
+    "gemma4_moe": (
+        "gemma4",
+        LISTED["gemma4_moe"][1]["text_config"] | {"use_bidirectional_attention": "vision"},
+        {"vision_config": _GEMMA4_VISION | {"standardize": True}},
+    ),
 }
 _VISION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28, "patch_size": 7}
 
 
+def _kind(family):
+    return "qwen" if family.startswith("qwen") else family.partition("_")[0]
+
+
 def make_processor(family):
-    tokenizer = byte_tokenizer(TEMPLATE.replace("TOKEN", _TOKENS[family][0]))
-    tokenizer.add_special_tokens({"extra_special_tokens": list(dict.fromkeys(_TOKENS[family]))})
+    kind, tokens = _kind(family), _TOKENS[_kind(family)]
+    written = f"{tokens[2]}{tokens[0]}{tokens[3]}" if kind == "qwen" else tokens[0]
+    named = dict(zip(_NAMED_TOKENS.get(kind, ()), tokens, strict=False))
+    tokenizer = byte_tokenizer(TEMPLATE.replace("TOKEN", written), pad_token="<|im_start|>", **named)
+    tokenizer.add_special_tokens({"extra_special_tokens": list(dict.fromkeys(tokens))})
     shared = {"tokenizer": tokenizer, "chat_template": tokenizer.chat_template}
+    if kind == "qwen":
+        pixels = transformers.Qwen2VLImageProcessorPil(patch_size=4, min_pixels=64, max_pixels=1024)
+        whole = transformers.Qwen2_5_VLProcessor if family == "qwen2_5_vl" else transformers.Qwen3VLProcessor
+        return for_images_only(whole)(pixels, **shared)
+    if kind == "gemma3":
+        tokenizer.add_tokens(["\n" * count for count in (2, 3, 4)])  # as in Gemma's vocabulary
+        pixels = transformers.Gemma3ImageProcessorPil(size={"height": 28, "width": 28})
+        return transformers.Gemma3Processor(pixels, image_seq_length=16, **shared)
+    if family == "gemma4_unified":
+        pixels = Gemma4UnifiedImageProcessorPil(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
+        return for_images_only(transformers.Gemma4UnifiedProcessor)(None, pixels, video_processor=None, **shared)
+    if kind == "gemma4":
+        pixels = transformers.Gemma4ImageProcessorPil(patch_size=2, pooling_kernel_size=2, max_soft_tokens=70)
+        return for_images_only(transformers.Gemma4Processor)(None, pixels, video_processor=None, **shared)
     if family == "llama4":
         pixels = Llama4ImageProcessorPil(size={"height": 28, "width": 28}, max_patches=4)
         return transformers.Llama4Processor(pixels, patch_size=7, **shared)
@@ -51,20 +140,33 @@ def make_processor(family):
     return transformers.LlavaProcessor(pixels, patch_size=7, **features, **shared)
 
 
-def write_model(family, folder, weights=True):
-    processor = make_processor(family)
+def _config(family, processor):
+    size, number = len(processor.tokenizer), processor.tokenizer.convert_tokens_to_ids(_TOKENS[_kind(family)][1])
+    if family in _RECENT:
+        kind, text, others = _RECENT[family]
+        sizes = {key: size for key in ("vocab_size", "vocab_size_per_layer_input") if key in text}
+        token = {"image_token_index" if kind == "gemma3" else "image_token_id": number}
+        return transformers.AutoConfig.for_model(
+            kind, **others | token | {"text_config": text | sizes | {"pad_token_id": 2}}
+        )
     if family in ("llama4", "mistral3"):
         text, vision = (LISTED[family][1][part] for part in ("text_config", "vision_config"))
     else:
         text, vision = LISTED["llama"][1] | {"model_type": "llama"}, {"intermediate_size": 32}
-    token = {"image_token_id": processor.tokenizer.convert_tokens_to_ids(_TOKENS[family][1])}
-    config = transformers.AutoConfig.for_model(
+    return transformers.AutoConfig.for_model(
         family,
-        text_config=text | {"vocab_size": len(processor.tokenizer)},
+        text_config=text | {"vocab_size": size},
         vision_config=vision | _VISION,
-        **(token | {"pad_token_id": 0} if family == "idefics3" else {"image_token_index": token["image_token_id"]}),
+        **({"image_token_id": number, "pad_token_id": 0} if family == "idefics3" else {"image_token_index": number}),
     )
-    processor.save_pretrained(folder)
+
+
+def write_model(family, folder, weights=True):
+    processor = make_processor(family)
+    config = _config(family, processor)
+    processor.tokenizer.save_pretrained(folder)
+    settings = processor.to_dict() | {key: _UNUSED[key] for key in _UNUSED if getattr(processor, key, 0) is None}
+    (folder / "processor_config.json").write_text(json.dumps(settings))
     config.save_pretrained(folder)
     if weights:
         torch.manual_seed(0)
@@ -72,6 +174,11 @@ def write_model(family, folder, weights=True):
         with torch.no_grad():
             for each in model.parameters():
                 each.normal_(std=0.15) if each.ndim > 1 else each.add_(0.1 * torch.randn_like(each))
+            for name, each in model.named_parameters():  # Gemma 4 does not scale its scores, which magnifies rounding
+                each.mul_(0.25 if family.startswith("gemma4") and name.endswith("q_norm.weight") else 1)
+            for name, each in model.named_buffers():  # Gemma 4's encoder keeps bounds and statistics in its files
+                if name.endswith(("_min", "_max", "std_bias", "std_scale")):
+                    each.fill_({"min": -1.5, "max": 1.5, "bias": 0.3, "scale": 0.7}[name.rpartition("_")[2]])
         model.save_pretrained(folder)
     return processor
 
@@ -148,19 +255,25 @@ class PictureCases:
 
     def _adapter(self, family, modes):
         model = oracle.load_base(self.model(family))
-        root = "" if family == "llama4" else "model."
-        parts = [root + name for name, _ in model.get_submodule(root[:-1]).named_children()]
-        words = (("vision",), ("projector", "connector"))
-        towers = [next(part for part in parts if any(word in part for word in own)) for own in words]
-        mode_of = dict(zip(towers, modes, strict=True))
+        encoder, projector = modes
+
+        def mode_of(name):
+            if re.search("projector|connector|merger|embed_vision", name) and "vision_model" not in name:
+                return projector
+            return "frozen" if "audio" in name else encoder if re.search("vision|visual", name) else "lora"
+
         linears = [
             name
             for name, module in model.named_modules()
             if type(module) is torch.nn.Linear
-            and not name.endswith("lm_head")
-            and all(mode in ("lora", "dora") or not name.startswith(tower) for tower, mode in mode_of.items())
+            and not name.endswith(("lm_head", "router", "router.proj", "shared_expert_gate"))
+            and mode_of(name) in ("lora", "dora")
         ]
-        whole = [tower for tower, mode in mode_of.items() if mode == "full"] or None
+        root = "" if family == "llama4" else "model."
+        parts = [root + name for name, _ in model.get_submodule(root[:-1]).named_children()]
+        if family.startswith("qwen") and encoder != "full":
+            parts += [name for name, part in model.named_modules() if "PatchMerger" in type(part).__name__]
+        whole = [part for part in parts if mode_of(part) == "full"] or None
         options = {"target_modules": linears, "modules_to_save": whole, "use_dora": "dora" in modes}
         folder = self.cases.fresh_path()
         oracle.write_random_adapter(self.model(family), folder, **options)

@@ -1,5 +1,7 @@
 """Preference pairs for a tiny model with a tokenizer, and TRL's DPO trainer as their oracle. It imports no ftkit."""
 
+from types import SimpleNamespace
+
 import datasets
 import peft
 import torch
@@ -69,5 +71,32 @@ def smoothed_loss(base, adapter, beta, smoothing):
     def step_loss(model, pairs):
         margins = beta * torch.stack([gain(model, pair, "chosen") - gain(model, pair, "rejected") for pair in pairs])
         return torch.nn.functional.binary_cross_entropy_with_logits(margins, torch.full_like(margins, 1 - smoothing))
+
+    return step_loss
+
+
+def reference_free_loss(base, kind, beta=0.1, gamma=0.5, smoothing=0.0, on_prompt=False):
+    """For `oracle.train`: the loss functions of TRL's ORPO and CPO trainers, on one answer at a time."""
+    from trl.experimental.cpo import CPOTrainer
+    from trl.experimental.orpo import ORPOTrainer
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    trainer = SimpleNamespace(beta=beta, simpo_gamma=gamma, label_smoothing=smoothing, loss_type=kind, alpha=0.0)
+    trainer.accelerator = SimpleNamespace(device="cpu")
+
+    def row(pair, side, whole=False):
+        ids = tokenizer.apply_chat_template(pair["prompt"] + pair[side], return_dict=False)
+        prompt = len(tokenizer.apply_chat_template(pair["prompt"], add_generation_prompt=True, return_dict=False))
+        return {"input_ids": ids, "labels": ids if whole else [-100] * prompt + ids[prompt:]}
+
+    def step_loss(model, pairs):
+        chosen, rejected = (
+            torch.stack([-oracle.next_token_loss(model, [row(pair, side)]) for pair in pairs])
+            for side in ("chosen", "rejected")
+        )
+        if kind == "simpo":
+            return CPOTrainer.cpo_loss(trainer, chosen, rejected)[0].mean()
+        supervised = oracle.next_token_loss(model, [row(pair, "chosen", on_prompt) for pair in pairs])
+        return supervised - ORPOTrainer.odds_ratio_loss(trainer, chosen, rejected)[0].mean()
 
     return step_loss

@@ -7,9 +7,7 @@ import torch._functorch.aot_autograd
 import torch._inductor.compile_fx  # noqa: F401
 import transformers
 
-import ftkit.train.loading
-import ftkit.train.loop
-import ftkit.train.planning  # noqa: F401
+import ftkit.train.assembly  # noqa: F401
 import tests.support.compiled  # noqa: F401
 
 for name in ("LlamaForCausalLM", "Llama4ForConditionalGeneration", "MixtralForCausalLM", "AutoTokenizer"):

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch import Tensor
-from torch._library.custom_ops import _maybe_get_opdef
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from ftkit.train.step import Stepper
+from ftkit.kernels.operators import IMPLEMENTATIONS
+from ftkit.train.trainer import Trainer
 from tests.support.cases import run_ftkit
 
 NAME = "toy"
@@ -111,7 +111,7 @@ class _Dispatch(TorchDispatchMode):
             return True
         if operator.namespace == "ftkit":  # the rules hold inside our own operators too
             with self:
-                return _maybe_get_opdef(operator)._init_fn(*args, **kwargs)
+                return IMPLEMENTATIONS[operator._schema.name](*args, **kwargs)
         return _run(operator, args, kwargs)
 
 
@@ -156,14 +156,14 @@ def run_on_it(overrides):
     _register()
     steps = []
 
-    def observed(*args, gradients=Stepper.gradients, **kwargs):
+    def observed(*args, gradients=Trainer.gradients, **kwargs):
         waits.clear()
         result = gradients(*args, **kwargs)
         steps.append(list(waits))
         return result
 
     with pytest.MonkeyPatch.context() as patch, _Dispatch():
-        patch.setattr(Stepper, "gradients", observed)
+        patch.setattr(Trainer, "gradients", observed)
         patch.setattr("ftkit.runtime.world.choose_device", lambda *_: torch.device(NAME, 0))
         patch.setattr("ftkit.train.loop.matmul_rate", lambda *_: 1e12)  # its matrices are sized for a GPU
         run_ftkit(overrides)

@@ -55,7 +55,7 @@ def _records(file):
         _, size, kind = struct.unpack_from("<IHB", content, at)
         pending += content[at + _HEADER : at + _HEADER + size]
         at += _HEADER + size
-        if kind in (1, 4):  # whole, or the last piece
+        if kind in (1, 4) and at <= len(content):  # whole, or the last piece
             yield Record.FromString(pending)
             pending = b""
 
@@ -88,9 +88,9 @@ class Logged:
         return [(row["step"], row[name]) for row in self.rows if name in row]
 
     @property
-    def last_table(self):
-        table = json.loads((self.folder / "files" / self.column("samples.path")[-1][1]).read_text())
-        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    def tables(self):
+        tables = [json.loads((self.folder / "files" / path).read_text()) for _, path in self.column("samples.path")]
+        return [[dict(zip(table["columns"], row, strict=True)) for row in table["data"]] for table in tables]
 
 
 def logged_in(folder):

@@ -49,6 +49,10 @@ def write_dequantised(base, folder, but=()):
         "projector",
         "bias",
         "conv1d",
+        "conv.conv",
+        "mixer.out_proj",
+        "visual",
+        "shared_expert_gate",
         "A_log",
         *but,
     )

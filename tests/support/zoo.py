@@ -47,6 +47,39 @@ _SHARED_KEYS = _BASE | {
     "hidden_size_per_layer_input": 8,
 }
 _MAMBA = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}
+_DELTA_NET = _BASE | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_QWEN_MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SHARED_EXPERT = _QWEN_MOE | {"shared_expert_intermediate_size": 32}
+_QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+
+
+def _m_rope(*section, **others):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(section), **others}}
+
+
+_QWEN3_5 = _DELTA_NET | _m_rope(2, 1, 1, partial_rotary_factor=0.5)
+_GROUPED_MOE = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 2,
+    "topk_group": 1,
+}
+_LATENT = _BASE | _GROUPED_MOE | {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16}
+_LATENT |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+_GEMMA4 = _SHARED_KEYS | {"global_head_dim": 16, "final_logit_softcapping": 3.0}
+_NEMOTRON = {key: value for key, value in _BASE.items() if key != "num_hidden_layers"} | _GROUPED_MOE
+_NEMOTRON |= {"layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"], "head_dim": 8}
+_NEMOTRON |= {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 4, "chunk_size": 8}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 32}
+_MAMBA_HEADS = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
 
 # Name: model type and settings.
 LISTED = {
@@ -94,6 +127,36 @@ LISTED = {
         },
     ),
     "gpt_oss": ("gpt_oss", _BASE | _MIXED | _MOE | {"head_dim": 8, "intermediate_size": 32}),
+    "qwen3_5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN_VISION}),
+    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN3_5 | _SHARED_EXPERT, "vision_config": _QWEN_VISION}),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {
+            "text_config": _BASE | {"head_dim": 16} | _m_rope(4, 2, 2),
+            "vision_config": _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+        },
+    ),
+    "qwen2_5_vl": ("qwen2_5_vl", {"text_config": _BASE | _m_rope(2, 1, 1), "vision_config": _QWEN_VISION}),
+    # Its layers differ in their head size, and the last ones reuse the keys of earlier ones.
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gemma4_moe": (
+        "gemma4",
+        {
+            "text_config": _GEMMA4
+            | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+            | {"attention_k_eq_v": True, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
+        },
+    ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        {"text_config": _BASE | _MIXED | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 3.0}},
+    ),
+    "lfm2": ("lfm2", _BASE | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON),
+    "deepseek_v3": ("deepseek_v3", _LATENT | {"first_k_dense_replace": 1}),
+    "glm4_moe_lite": ("glm4_moe_lite", _LATENT | {"v_head_dim": 16}),
+    "glm4_moe": ("glm4_moe", _BASE | _GROUPED_MOE | {"head_dim": 16, "first_k_dense_replace": 1}),
 }
 UNLISTED = {
     "gpt2": (
@@ -144,8 +207,26 @@ UNLISTED = {
             "shared_expert_intermediate_size": 32,
         },
     ),
-    # Its layers differ in their head size, and the last ones reuse the keys of earlier ones.
-    "gemma4": ("gemma4_text", _SHARED_KEYS | {"global_head_dim": 16}),
+    # These are made of known kinds of layer.
+    "qwen3_next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERT),
+    "lfm2_moe": ("lfm2_moe", _BASE | _QWEN_MOE | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}),
+    "bamba": ("bamba", _BASE | _MAMBA_HEADS | {"attn_layer_indices": [1]}),
+    "granitemoehybrid": ("granitemoehybrid", _BASE | _MOE | _MAMBA_HEADS | {"layer_types": ["mamba", "attention"]}),
+    "qwen2_vl": (
+        "qwen2_vl",
+        {"text_config": _BASE | _m_rope(2, 1, 1), "vision_config": {"depth": 1, "embed_dim": 32, "hidden_size": 32}},
+    ),
+    # Its head does not scale the logits, as its language model's would.
+    "cohere2_vision": (
+        "cohere2_vision",
+        {
+            "text_config": _BASE | _MIXED | {"logit_scale": 0.5},
+            "vision_config": _VISION | {"intermediate_size": 32},
+            "alignment_intermediate_size": 32,
+        },
+    ),
+    # Only its language model declares that it uses the attention registry.
+    "deepseek_vl": ("deepseek_vl", {"text_config": _BASE, "vision_config": _VISION | {"intermediate_size": 32}}),
     # In training it reads a linear layer's weight, and never calls the layer.
     "gemma3n": ("gemma3n_text", _SHARED_KEYS | {"laurel_rank": 4, "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0]}),
     # Its heads must add up to the hidden size.

@@ -13,7 +13,7 @@ from ftkit.runtime.shards import fill
 
 
 class Adapter(nn.Module, abc.ABC):
-    """Some trainable parameters. `name` is the path of what it adapts in the original model."""
+    """The base class of trainable parameters. `name` is the path of what they adapt in the original model."""
 
     name: str
 
@@ -21,18 +21,18 @@ class Adapter(nn.Module, abc.ABC):
         return dict(self.named_parameters())
 
     def load(self, stored: dict[str, Tensor]) -> None:
-        """This rank's shards, from the contents of PEFT's file."""
+        """Fill this rank's shards from the contents of PEFT's file."""
         parameters = self.tensors()
         for name, whole in self.from_peft(stored).items():
             fill(parameters[name], whole)
 
     @abc.abstractmethod
     def to_peft(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Whole tensors by parameter name, into PEFT's keys and layout."""
+        """Convert whole tensors, by parameter name, to PEFT's keys and layout."""
 
     @abc.abstractmethod
     def from_peft(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The inverse of `to_peft`."""
+        """Convert PEFT's tensors to ours, by parameter name. It is the inverse of `to_peft`."""
 
 
 class Lora(Adapter):
@@ -48,7 +48,7 @@ class Lora(Adapter):
         self.magnitude = _trainable(outputs) if config.use_dora else None  # DoRA's length of each row
 
     def initial_values(self, seed: int) -> dict[str, Tensor]:
-        """Whole tensors, which depend on the seed and the name alone. Magnitudes start from the base weight."""
+        """Draw the whole A and B, which depend on the seed and the name alone. DoRA's magnitudes are set later."""
         generator = torch.Generator().manual_seed(derive_seed(seed, self.name))
         bound = self.A.shape[-1] ** -0.5  # PEFT's default, Kaiming uniform with a = sqrt(5)
         return {
@@ -64,7 +64,7 @@ class Lora(Adapter):
 
 
 class EmbeddingLora(Lora):
-    """On a table [in, out], whose rows are looked up. As in PEFT, A starts at zero and B from a normal distribution."""
+    """LoRA on an embedding table [in, out]. As in PEFT, A starts at zero and B from a normal distribution."""
 
     KEYS: ClassVar[dict[str, str]] = Lora.KEYS | {"A": "lora_embedding_A", "B": "lora_embedding_B"}
 
@@ -95,7 +95,7 @@ class ExpertLora(Lora):
         }
 
     def from_peft(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        experts = self.A.shape[0]
+        experts = len(self.tensors()["A"])
         a = stored[f"{self.stored_as}.lora_A.weight"].unflatten(0, (experts, -1))
         b = stored[f"{self.stored_as}.lora_B.weight"].unflatten(1, (-1, experts)).permute(2, 0, 1)
         return {"A": b.mT, "B": a.mT} if self.mirrored else {"A": a, "B": b}
@@ -131,7 +131,8 @@ def trainable_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]
             yield f"{adapter.name}.{name}", parameter
 
 
-def fast_learners(model: nn.Module) -> list[nn.Parameter]:
-    """What LoRA+ speeds up, as in PEFT: the B of each matmul, and vectors such as magnitudes and norms."""
+def fast_learners(model: nn.Module) -> set[str]:
+    """Return the names of what LoRA+ speeds up, as in PEFT: each matmul's B, and vectors such as norms."""
     matmuls = [each for each in adapters_of(model) if isinstance(each, Lora) and not isinstance(each, EmbeddingLora)]
-    return [*(each.B for each in matmuls), *(each for _, each in trainable_parameters(model) if each.ndim == 1)]
+    vectors = {name for name, each in trainable_parameters(model) if each.ndim == 1}
+    return vectors | {f"{each.name}.B" for each in matmuls}

@@ -1,6 +1,6 @@
 """An adapter's config and tensors as PEFT stores them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,31 +16,16 @@ from ftkit.errors import UserError
 
 PREFIX = "base_model.model."
 
-# Options that change what the stored tensors mean. A false or empty value is one that we train.
-_OTHER_VARIANTS = (
-    "lora_bias",
-    "layer_replication",
-    "alora_invocation_tokens",
-    "use_qalora",
-    "use_bdlora",
-    "arrow_config",
-    "megatron_config",
-    "velora_config",
-    "monteclora_config",
-    "kasa_config",
-)
-# Any other initialisation, such as PiSSA, also rewrites the base weights.
-_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
-
 
 def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, revision: str | None = None) -> PeftConfig:
+    """Build the `LoraConfig` with which PEFT attaches exactly this model's adapters."""
     adapters = adapters_of(model)
     linears = [each.name for each in adapters if isinstance(each, Lora) and not isinstance(each, ExpertLora)]
     experts = [each.name for each in adapters if isinstance(each, ExpertLora)]
     tokens = {each.name: list(each.ids) for each in adapters if isinstance(each, TokenRows)}
     saved = [each.name for each in adapters if isinstance(each, SavedModule)]
     return PeftConfig(
-        task_type="CAUSAL_LM" if generates(model) else None,
+        task_type="SEQ_CLS" if is_classifier(type(model)) else "CAUSAL_LM" if generates(model) else None,
         base_model_name_or_path=base,
         revision=revision,
         r=lora.rank,
@@ -59,8 +44,16 @@ def peft_config(model: nn.Module, lora: LoraConfig, base: str | None = None, rev
     )
 
 
+def is_classifier(model_class: type) -> bool:
+    """Return whether a class is one of transformers' sequence classifiers, which reward models are too."""
+    return model_class.__name__.endswith("ForSequenceClassification")
+
+
 def generates(model: Any) -> bool:
-    """PEFT's causal wrapper fails on a model that cannot, such as a masked language model."""
+    """Whether the model can generate.
+
+    PEFT's causal wrapper fails on a model that cannot, such as a masked language model.
+    """
     return bool(model.can_generate())
 
 
@@ -71,14 +64,17 @@ def adapts_tied_weight(model: Any) -> bool:
 
 
 def _peft_can_tie(model: Any) -> bool:
-    """PEFT's tied head has no bias. Where ours has one, the two load as equal copies, which compute the same."""
+    """Whether PEFT can keep trained embeddings and the head tied.
+
+    PEFT's tied head has no bias. Where ours has one, the two load as equal copies, which compute the same.
+    """
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     weight = getattr(head, "weight", None)
     return weight is not None and weight.requires_grad and weight is embedding.weight and head.bias is None
 
 
 def _shortest_names(model: nn.Module, linears: list[str]) -> list[str]:
-    """Bare names such as `q_proj` where they select the same layers, and whole paths elsewhere."""
+    """Return bare names such as `q_proj` where they select the same layers, and whole paths elsewhere."""
     modules = dict(model.named_modules())
     # PEFT reads a bare `gate_proj` as a wish to adapt the fused experts too.
     paths = [*modules, *(f"{name}.{leaf}" for name in modules if name.endswith("experts") for leaf in EXPERT_MATRICES)]
@@ -89,31 +85,8 @@ def _shortest_names(model: nn.Module, linears: list[str]) -> list[str]:
     return names
 
 
-def refuse_other_variants(peft: Mapping[str, Any], where: str) -> None:
-    used = [option for option in _OTHER_VARIANTS if peft.get(option)]
-    used += [f"bias={peft['bias']}"] if peft.get("bias", "none") != "none" else []
-    if peft.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS:
-        used.append(f"init_lora_weights={peft['init_lora_weights']}")
-    matrices = {name.rpartition(".")[2] for name in peft.get("target_parameters") or ()}
-    if len(alone := matrices & {"gate_up_proj", "down_proj"}) == 1:
-        used.append(f"target_parameters with the experts' {alone.pop()} alone")
-    if used:
-        raise UserError(f"The adapter in {where} uses {', '.join(used)}, which ftkit cannot train.")
-
-
-def refuse_other_tokens(peft: Mapping[str, Any], tokens: Sequence[int], where: str) -> None:
-    """The stored rows do not say whose they are, so as many other tokens would load without a fault."""
-    indices = peft.get("trainable_token_indices") or {}
-    for theirs in indices.values() if isinstance(indices, dict) else [indices]:
-        if theirs != list(tokens):
-            raise UserError(
-                f"The adapter in {where} has trainable_token_indices={theirs}, and dataset.added_tokens gives "
-                f"{list(tokens)}. ftkit trains the rows of those tokens only, in rising order."
-            )
-
-
 def to_peft(model: nn.Module, whole: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """From the whole tensors, named as in `trainable_parameters`, to the contents of PEFT's file."""
+    """Convert whole tensors, named as in `trainable_parameters`, to the contents of PEFT's file."""
     stored: dict[str, Tensor] = {}
     for adapter in adapters_of(model):
         values = {name: whole[f"{adapter.name}.{name}"] for name in adapter.tensors()}

@@ -11,7 +11,7 @@ from ftkit.runtime.shards import fill
 
 
 class SavedModule(Adapter):
-    """Its parameters stay in the module that computes with them, so they are sharded and gathered as before."""
+    """A module that is trained whole. Its parameters stay registered in the module that computes with them."""
 
     def __init__(self, model: nn.Module, name: str, keys: dict[str, list[str]], buffers: list[str]) -> None:
         super().__init__()
@@ -21,7 +21,8 @@ class SavedModule(Adapter):
         self.stored_buffers = buffers  # PEFT expects these in the file too
 
     def tensors(self) -> dict[str, nn.Parameter]:
-        return {leaf: self.root[0].get_parameter(f"{self.name}.{leaf}") for leaf in self.stored_as}
+        parameters = dict(self.root[0].get_submodule(self.name).named_parameters(remove_duplicate=False))
+        return {leaf: parameters[leaf] for leaf in self.stored_as}
 
     def to_peft(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
         stored = {key: self.root[0].get_buffer(key).to("cpu", copy=True) for key in self.stored_buffers}

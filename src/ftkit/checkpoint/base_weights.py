@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Protocol, cast
 
@@ -10,28 +11,31 @@ import torch
 from torch import Tensor, nn
 
 from ftkit.adapters.lora import Adapter
-from ftkit.adapters.packed import PackedMatrix
-from ftkit.adapters.projection import Projection, Rows
-from ftkit.checkpoint.packed_weights import load_packed_experts, load_packed_projection
+from ftkit.adapters.nf4 import encode_box
+from ftkit.adapters.projection import Projection
+from ftkit.adapters.quantisation.matrix import QuantisedMatrix, Rows
+from ftkit.checkpoint.stored_weights import AVERAGED_ROWS, StoredWeights
 from ftkit.errors import UserError
-from ftkit.models.experts import Experts
 from ftkit.models.vocabulary import VocabularyTable
 from ftkit.runtime.shards import Box, fill, local, local_box
 
 _READ_ELEMENTS = 2**20  # at a time, or one row if that is more
-AVERAGED_ROWS = 4096
 
 Ties = Mapping[str, list[str]]  # as `anatomy.tied_names` gives them, before any are parted
 _NO_TIES: Ties = MappingProxyType({})
 
 
 class Weights(Protocol):
+    """A source of base weights, which are read a slice at a time by their names in the model."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, box: Box) -> Tensor: ...
 
 
 class WeightsInMemory:
+    """`Weights` from a state dict, as for the self-check's twin."""
+
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self.tensors = tensors
 
@@ -49,17 +53,26 @@ def load_base_weights(
     required_buffers: Iterable[str] = (),
     ties: Ties = _NO_TIES,
     device: torch.device | None = None,
+    new: Mapping[str, Tensor] = MappingProxyType({}),
 ) -> None:
-    """Any other buffer that the files lack keeps the value that the model computed. `device` does the quantising."""
+    """Fill this rank's part of each base parameter from `weights`, or from `new`, which has a new head's whole values.
+
+    Any buffer that the files lack and that is not required keeps the value that the model computed. `device` does the
+    quantising.
+    """
     for name in required_buffers:
         _require(name, weights)
-    _load_packed(model, weights, device)
+    for matrix in (module for module in model.modules() if isinstance(module, QuantisedMatrix)):
+        matrix.load(partial(_read_codes, weights, matrix, device))
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
     for parameter, aliases in names.items():
         path, _, kind = aliases[0].rpartition(".")
-        if isinstance(module := model.get_submodule(path), Adapter | PackedMatrix):
+        if isinstance(module := model.get_submodule(path), Adapter | QuantisedMatrix):
+            continue
+        if aliases[0] in new:
+            fill(parameter, new[aliases[0]])
             continue
         rows: Iterable[Rows]
         reordered = isinstance(module, Projection) and (len(module.names) > 1 or module.outputs_over.size > 1)
@@ -74,21 +87,22 @@ def load_base_weights(
             buffer.copy_(weights.read(name, ()))
 
 
-def _load_packed(model: nn.Module, weights: Weights, device: torch.device | None) -> None:
-    def read(name: str, box: Box) -> Tensor:
-        _require(name, weights)
-        return weights.read(name, box).to(device)
-
-    for path, module in model.named_modules():
-        if isinstance(module, Projection) and module.packed is not None:
-            load_packed_projection(module, module.packed, read)
-        elif isinstance(module, Experts):
-            for name, packed in module.packed.items():
-                load_packed_experts(cast(PackedMatrix, packed), f"{path}.{name}", read)
+def _read_codes(
+    weights: Weights, matrix: QuantisedMatrix, device: torch.device | None, name: str, box: Box, steps: tuple[int, int]
+) -> tuple[Tensor, Tensor]:
+    """Read a part of a matrix as it is stored, if that is how it is held. Otherwise quantise it on `device`."""
+    _require(name, weights)
+    if isinstance(weights, StoredWeights) and weights.formats.get(name) == matrix.format:
+        return weights.read_codes(name, box, steps)
+    width = matrix.decoding.shape[-1] * matrix.cut.column_ranks
+    return encode_box(lambda blocks: weights.read(name, blocks).to(device), width, box, steps[1])
 
 
 def check_same_base(copies: Mapping[str, Tensor], weights: Weights, ties: Ties, where: str) -> None:
-    """PEFT would load an adapter's copies of frozen weights over the model's. Either may have been rounded."""
+    """Refuse an adapter whose copies of frozen weights differ from the model's.
+
+    PEFT would load an adapter's copies of frozen weights over the model's. Either may have been rounded.
+    """
     for name, copy in copies.items():
         _require(stored := _stored_alias(ties.get(name, [name]), weights), weights)
         step = max(1, _READ_ELEMENTS // math.prod(copy.shape[1:]))
@@ -107,19 +121,12 @@ def _require(name: str, weights: Weights) -> None:
 
 
 def _stored_alias(aliases: list[str], weights: Weights) -> str:
-    """Tied weights are stored once, under either name."""
-    stored = [name for name in aliases if name in weights] or aliases[:1]
-    first_row = (slice(0, 1),)
-    for other in stored[1:]:
-        if not torch.equal(weights.read(stored[0], first_row), weights.read(other, first_row)):
-            raise UserError(
-                f"The model's config.json ties {stored[0]} to {other}, but its files hold different values for them. "
-                'Set "tie_word_embeddings": false there.'
-            )
-    return stored[0]
+    """Return the name under which a weight is stored. Tied weights are stored once, under either name."""
+    return next((name for name in aliases if name in weights), aliases[0])
 
 
 def _read_shard(parameter: Tensor, rows: Iterable[Rows], weights: Weights) -> None:
+    """Fill this rank's shard of a parameter, which is the concatenation of some stored `rows`."""
     shard, (own, *others) = local(parameter), local_box(parameter)
     step = max(1, _READ_ELEMENTS // math.prod(parameter.shape[1:]))
     offset = 0  # of the next run, in the whole parameter
@@ -136,7 +143,10 @@ def _read_shard(parameter: Tensor, rows: Iterable[Rows], weights: Weights) -> No
 
 @torch.no_grad()
 def start_trained_tokens(model: nn.Module, weights: Weights, ties: Ties = _NO_TIES) -> None:
-    """A token that has a row starts from it. A new one starts from an average row, which disturbs the model least."""
+    """Initialise the rows of trained tokens.
+
+    A token that has a row starts from it. A new one starts from an average row, which disturbs the model least.
+    """
     for path, table in model.named_modules():
         if not isinstance(table, VocabularyTable) or (table.trained is None and table.size == table.stored_size):
             continue

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def aside(target: Path) -> Path:
-    """Where `target` is written, and where it is deleted."""
+    """Return the hidden path at which `target` is written before it is renamed, and to which it moves to be deleted."""
     return target.with_name(f".{target.name}.partial")
 
 
@@ -35,7 +35,7 @@ def publish(source: Path, target: Path) -> None:
 
 
 def copy(source: Path, target: Path) -> None:
-    """Contents only: a read-only source must not give a folder that cannot be deleted."""
+    """Copy a folder without its permissions, so that the copy of a read-only one can be deleted."""
     target.mkdir()
     for each in source.iterdir():
         (copy if each.is_dir() else shutil.copyfile)(each, target / each.name)
@@ -47,7 +47,7 @@ def delete(folder: Path) -> None:
 
 
 def set_aside(folder: Path, why: str) -> Path:
-    """Free the folder's name, and keep its content."""
+    """Rename a folder so that its name is free, and return its new path."""
     names = (folder.with_name(f"{folder.name}.{why}{number if number > 1 else ''}") for number in itertools.count(1))
     return folder.rename(next(name for name in names if not name.exists()))
 
@@ -64,6 +64,7 @@ def tidy(parent: Path, names: str) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
         try:

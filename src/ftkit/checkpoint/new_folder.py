@@ -13,7 +13,7 @@ from ftkit.errors import UserError
 
 
 def refuse_taken(out: Path) -> None:
-    """`out` is resolved."""
+    """Raise `UserError` unless the resolved path `out` is free or an empty folder that can be replaced."""
     try:
         taken = os.path.lexists(out) and (not out.is_dir() or any(out.iterdir()))
     except OSError as error:
@@ -26,7 +26,7 @@ def refuse_taken(out: Path) -> None:
 
 @contextlib.contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """A hidden folder to fill, which then becomes `out`."""
+    """Yield a hidden folder to fill, which then becomes `out`."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{out.name[:100]}.partial-", dir=out.parent) as scratch:

@@ -20,14 +20,24 @@ from ftkit.runtime.shards import local, local_box
 
 
 class Shard(NamedTuple):
+    """One rank's rectangular block of a tensor, and where it lies in the whole."""
+
     values: Tensor
     offsets: torch.Size
     whole_shape: torch.Size
 
     @staticmethod
     def of(tensor: Tensor) -> "Shard":
-        """It shares the tensor's memory. Call it without gradients."""
+        """Return this rank's shard of a tensor. It shares the tensor's memory, so call it without gradients."""
         return Shard(local(tensor), torch.Size(axis.start for axis in local_box(tensor)), tensor.shape)
+
+    def rows(self, rows: slice, values: Tensor | None = None) -> "Shard":
+        """Return some of its rows, or other `values` in their place. A scalar counts as one row."""
+        if not self.whole_shape:
+            whole = self.values if values is None else values
+            return self._replace(values=whole.view(()) if rows.stop > rows.start else whole.new_empty(0))
+        offsets = torch.Size([self.offsets[0] + rows.start, *self.offsets[1:]])
+        return Shard(self.values[rows] if values is None else values, offsets, self.whole_shape)
 
     @property
     def chunk(self) -> ChunkStorageMetadata:
@@ -35,7 +45,7 @@ class Shard(NamedTuple):
 
 
 def write_shards(folder: Path, shards: Mapping[str, Shard], group: Any) -> None:
-    """Every rank of `group` writes one file, from host memory. A shard that several hold is written once."""
+    """Write one file for each rank of `group`, from host memory. A shard that several hold is written once."""
     writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
     writer.per_thread_copy_ahead = 0  # or it would use this thread's current GPU, which is GPU 0 on every rank
     try:
@@ -45,6 +55,8 @@ def write_shards(folder: Path, shards: Mapping[str, Shard], group: Any) -> None:
 
 
 class ShardReader:
+    """Reads any blocks of the tensors that `write_shards` wrote, on any layout."""
+
     def __init__(self, folder: Path) -> None:
         self._reader = dcp.HuggingFaceStorageReader(str(folder))
         metadata = self._reader.read_metadata()
@@ -66,6 +78,8 @@ class ShardReader:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
+    """Tells DCP where each of this rank's shards lies, for writing."""
+
     def __init__(self, shards: Mapping[str, Shard]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._shards = shards
@@ -82,6 +96,8 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Tells DCP which blocks this rank wants, and where they go."""
+
     def __init__(self, shards: Mapping[str, Shard]) -> None:
         super().__init__()
         self._shards = shards

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import Tensor
 
 from ftkit.checkpoint import folders
 from ftkit.checkpoint.adapter_files import WEIGHTS_FILE
 from ftkit.checkpoint.sharded_files import Shard, ShardReader
 from ftkit.config.manifest import Damaged, Manifest, checkpoints_in, read_manifest
 from ftkit.errors import UserError
-from ftkit.parallel.shard_optimizer import ShardOptimizer
+from ftkit.parallel.trainable import Trainable
 from ftkit.runtime import log
 
 METRICS_FILE = "metrics.jsonl"
@@ -22,6 +22,8 @@ METRICS_FILE = "metrics.jsonl"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder with its manifest."""
+
     folder: Path
     manifest: Manifest
 
@@ -76,28 +78,25 @@ def prune(run: Path, newest: int, keep: int) -> None:
 
 
 @torch.no_grad()
-def load_optimizer(folder: Path, optimizer: ShardOptimizer, parameters: Mapping[str, nn.Parameter]) -> None:
-    """Only what has been learned. Rates and decays come from the config, which may have changed."""
+def load_optimizer(folder: Path, trainable: Trainable) -> None:
+    """Load the optimizer's state. Rates and decays come from the config, which may have changed."""
     if not (folder / "optimizer").is_dir():  # plain SGD has no state
         return
     try:
         reader, shards = ShardReader(folder / "optimizer"), {}
         for key in reader.stored:
             name, _, kind = key.rpartition(".")
-            place = Shard.of(parameters[name])
-            if kind == "step":  # a fused kernel counts on the device
-                shards[key] = Shard.of(torch.zeros((), device=place.values.device if optimizer.fused else "cpu"))
-            else:
-                shards[key] = place._replace(values=torch.zeros_like(place.values))
-            optimizer.state_of(parameters[name])[kind] = shards[key].values
+            optimizer, place = trainable.optimizer_of(name), Shard.of(trainable.parameters[name])
+            state = optimizer.state_of(name)[kind]
+            shards[key] = Shard.of(state) if kind == "step" else place.rows(optimizer.rows[name], state)
         reader.read_into(shards)
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise Damaged(folder, f"its optimizer state does not fit its adapter ({error})") from error
 
 
 @torch.no_grad()
-def load_memory(folder: Path, sharded: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """What the objective had gathered. It fills `sharded` in place, and reads any other tensor whole."""
+def load_objective_state(folder: Path, sharded: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Load the objective's state. It fills `sharded` in place, and reads any other tensor whole."""
     if not (folder / "objective").is_dir():
         raise UserError(
             f"Cannot resume {folder}: another recipe wrote it, and it lacks what this one keeps in a checkpoint. "

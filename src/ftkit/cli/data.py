@@ -1,5 +1,6 @@
 """`ftkit data`: what a run would train on, without loading weights."""
 
+import dataclasses
 import json
 import re
 import sys
@@ -12,8 +13,11 @@ from rich.console import Console
 from rich.text import Text
 
 from ftkit.cli.arguments import ConfigParser
+from ftkit.config.recipes import recipe_named
 from ftkit.data.example import IGNORED, MASK_LATER, Example
-from ftkit.data.prepare import Data, prepare_data, recipe_options
+from ftkit.data.kinds import READINGS, read_data
+from ftkit.data.labelled import LabelledTexts
+from ftkit.data.prepare import Data
 from ftkit.data.summary import report
 from ftkit.data.tokenizer import load_tokenizer
 from ftkit.runtime.log import printable
@@ -31,26 +35,38 @@ def main(argv: list[str]) -> None:
     arguments, composed = parser.parse_config(argv)
     if arguments.examples < 0:
         parser.error("--examples cannot be negative")
+    if composed.config.lora.init_from:  # only then is PEFT needed, which takes a while to import
+        from ftkit.checkpoint.start_adapter import fitted_to_adapter
+
+        composed = fitted_to_adapter(composed)
     tokenizer = load_tokenizer(composed.config)
-    options = recipe_options(composed.config) | ({"pairs": True} if arguments.pairs else {})
-    data = prepare_data(composed.config, tokenizer, **options)
+    recipe = recipe_named(composed.config.recipe)
+    recipe = dataclasses.replace(recipe, data="preference") if arguments.pairs else recipe
+    data, reading = read_data(recipe, composed.config, tokenizer), READINGS[recipe.data]
     report(data)
     if arguments.json:
         _print_json(data)
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     _print_histogram(console, data.train.lengths)
+    if isinstance(data.train, LabelledTexts):
+        _print_labelled(console, data.train, tokenizer, arguments.examples)
+        return
     _print_examples(console, data, tokenizer, arguments.examples)
-    if options["masked"] and (data.train[0].labels == MASK_LATER).any():
+    if reading.masked and (data.train[0].labels == MASK_LATER).any():
         console.print("\nEach epoch masks and trains another mlm.mask_probability of the marked tokens.")
-    if not options["pairs"] and any(store.manifest.has_pairs for _, store in data.summary.sets):
+    if not reading.pairs and any(store.manifest.has_pairs for _, store in data.summary.sets):
         console.print("\n--pairs shows the rejected answers too.")
 
 
 def _print_json(data: Data) -> None:
+    """Print each training example as a line of JSON."""
     for index in range(len(data.train)):
         example = data.train[index]
         line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+        if isinstance(data.train, LabelledTexts):
+            line = {"input_ids": line["input_ids"], "label": data.train.shown(index)}
+            line |= {} if example.token_types is None else {"token_type_ids": example.token_types.tolist()}
         if data.train_rejected is not None:
             rejected = data.train_rejected[index]
             line |= {"rejected_input_ids": rejected.input_ids.tolist(), "rejected_labels": rejected.labels.tolist()}
@@ -58,6 +74,7 @@ def _print_json(data: Data) -> None:
 
 
 def _print_histogram(console: Console, lengths: np.ndarray) -> None:
+    """Print a histogram of the examples' lengths in tokens."""
     shortest = int(lengths.min())
     width = (int(lengths.max()) - shortest) // _BARS + 1
     counts = np.bincount((lengths - shortest) // width)
@@ -70,6 +87,7 @@ def _print_histogram(console: Console, lengths: np.ndarray) -> None:
 
 
 def _print_examples(console: Console, data: Data, tokenizer: Any, count: int) -> None:
+    """Print `count` examples, with their trained tokens marked."""
     coloured = console.color_system is not None and not console.no_color
     if count:
         console.print(f"\nTrained tokens are {'green' if coloured else 'between [[ and ]]'}.")
@@ -89,7 +107,16 @@ def _print_examples(console: Console, data: Data, tokenizer: Any, count: int) ->
             console.print(_marked(example, tokenizer, console, coloured))
 
 
+def _print_labelled(console: Console, examples: LabelledTexts, tokenizer: Any, count: int) -> None:
+    """Show some of a classifier's texts as they are tokenised, each with its label."""
+    for index in np.linspace(0, len(examples) - 1, min(count, len(examples))).round().astype(int).tolist():
+        title = f"{examples.origin(index)}: {examples.lengths[index]:,} tokens, labelled {examples.shown(index)!r}"
+        console.print(Text(f"\n{_as_text(title, console)}", "bold"))
+        console.print(_marked(examples[index], tokenizer, console, coloured=False).plain)
+
+
 def _marked(example: Example, tokenizer: Any, console: Console, coloured: bool) -> Text:
+    """Decode an example, with its trained tokens in colour or between brackets, and long stretches shortened."""
     text = Text()
     tokens = zip(example.input_ids.tolist(), example.labels.tolist(), strict=True)
     for trained, run in groupby(tokens, key=lambda token: token[1] != IGNORED):

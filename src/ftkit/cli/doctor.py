@@ -27,18 +27,18 @@ def main(argv: list[str]) -> None:
     # torch comes in only now, so that help answers at once.
     from ftkit.runtime.device import accelerator_count, device_name
     from ftkit.runtime.world import join_world
-    from ftkit.train.diagnosis import Diagnosis
+    from ftkit.train.selfcheck.doctor import Diagnosis
 
     with _ranks(accelerator_count() or _CPU_RANKS, argv), join_world("auto", _TIMEOUT) as world:
-        devices = sorted(set(world.gather(device_name(world.device))))
-        if log.is_speaker():
+        devices = sorted(set(world.all_gather(device_name(world.device))))
+        if log.is_rank_zero():
             print(f"{_versions()}\n{world.size} × {' or '.join(devices)}\n")
         findings = []
         for finding in Diagnosis(world, _TIMEOUT, compiles=not quick).findings():
             findings.append(finding)
-            if log.is_speaker():  # row by row, so that a check that hangs or crashes can be told
+            if log.is_rank_zero():  # row by row, so that a check that hangs or crashes can be told
                 print(f"{finding.check:<26}{finding.result:<15}{log.printable(finding.detail)}", flush=True)
-    if log.is_speaker() and (failed := [each.check for each in findings if each.result == "failed"]):
+    if log.is_rank_zero() and (failed := [each.check for each in findings if each.result == "failed"]):
         raise Ending(f"\nFailed: {', '.join(failed)}.", CRASH)
 
 
@@ -63,6 +63,7 @@ def _ranks(size: int, argv: list[str]) -> Iterator[None]:
 
 
 def _versions() -> str:
+    """Return the versions of Python and of the libraries that are installed."""
     found = [f"Python {platform.python_version()}"]
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

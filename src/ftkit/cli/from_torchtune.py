@@ -1,15 +1,18 @@
 """`ftkit from-torchtune`: a torchtune config as ftkit's YAML, or a torchtune adapter as PEFT's."""
 
+import functools
+import operator
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
 from ftkit.cli.arguments import Parser, is_override
-from ftkit.config.compose import stated_layers
-from ftkit.config.layers import FIELDS, merge
-from ftkit.config.presets import read_config_file
+from ftkit.config.compose import Request, state
+from ftkit.config.interpolation import overlap
+from ftkit.config.layers import FIELDS
 from ftkit.config.torchtune.convert import is_torchtune
+from ftkit.config.yaml_files import read_config_file
 from ftkit.errors import UserError
 from ftkit.runtime import log
 
@@ -41,12 +44,16 @@ def main(argv: list[str]) -> None:
 
 
 def _config(file: str, out: Path | None, overrides: list[str], world_size: int | None) -> None:
+    """Write a torchtune config as ftkit's YAML to `out`, or print it."""
     if not is_torchtune(read_config_file(file)):
         raise UserError(f"{file} is not a torchtune config: none of its sections has a _component_.")
-    stated = stated_layers(overrides, file, None)
-    layers = [*stated.brought, *stated.own]
-    config = merge(layers, world_size).config
-    keys = {name: value for _, layer in layers for name, value in layer.items()}
+    stated = state(Request(tuple(overrides), (file,), world_size=world_size))
+    composed = stated.merge()
+    config = composed.config
+    unresolved: Any = OmegaConf.to_container(composed.tree)
+    # Whole keys only: an override may have reached into a list or a mapping.
+    names = [name for name in FIELDS if any(overlap(name, each) for each in composed.origins)]
+    keys: dict[str, Any] = {name: functools.reduce(operator.getitem, name.split("."), unresolved) for name in names}
     if world_size:
         keys["train.global_batch_size"] = config.train.global_batch_size
     comments = [f"Converted from {Path(file).name}.", *stated.notes]
@@ -68,18 +75,19 @@ def _config(file: str, out: Path | None, overrides: list[str], world_size: int |
 
 
 def _yaml(keys: dict[str, Any]) -> str:
-    """In the order of the manual."""
-    tree, order = OmegaConf.create(), {name: index for index, name in enumerate(FIELDS)}
-    for name in sorted(keys, key=lambda name: order.get(name, len(order))):
-        OmegaConf.update(tree, name, keys[name], merge=False)
+    """Return dotted keys as nested YAML."""
+    tree = OmegaConf.create()
+    for name, value in keys.items():
+        OmegaConf.update(tree, name, value, merge=False)
     return OmegaConf.to_yaml(tree)
 
 
 def _adapter(source: Path, out: Path, overrides: list[str]) -> None:
+    """Write a torchtune adapter in PEFT's format to the folder `out`."""
     for word in overrides:
         if word.partition("=")[0] not in _ADAPTER_KEYS:
             raise UserError(f"{word} does not apply to an adapter. These keys do: {', '.join(_ADAPTER_KEYS)}.")
-    typed = merge(stated_layers(overrides, None, None).own)
+    typed = state(Request(tuple(overrides))).merge()
     if "model.revision" in typed.origins and "model.path" not in typed.origins:
         raise UserError("model.revision needs model.path.")
     from ftkit.checkpoint.torchtune.adapter import convert_adapter

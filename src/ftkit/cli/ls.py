@@ -3,11 +3,11 @@
 import ast
 from pathlib import Path
 
-import yaml
-
 from ftkit.cli.arguments import Parser
 from ftkit.config.overrides import GROUPS
-from ftkit.config.presets import BUNDLED, preset_files
+from ftkit.config.presets import BUNDLED, config_folder, preset_files
+from ftkit.config.yaml_files import read_config_file
+from ftkit.errors import UserError, nearest
 from ftkit.runtime.log import printable
 
 _ORDER = ("recipe", *(group for group in GROUPS if group != "recipe"))
@@ -15,12 +15,19 @@ _ORDER = ("recipe", *(group for group in GROUPS if group != "recipe"))
 
 def main(argv: list[str]) -> None:
     parser = Parser("ftkit ls", description="List the recipes and presets.")
-    parser.add_argument("group", nargs="?", choices=_ORDER, help="list only these")
-    parser.add_argument("--config-dir", metavar="DIR", help="also list the presets in this folder")
+    parser.add_argument("group", nargs="?", help=f"list only one group: {', '.join(_ORDER)} or your own")
+    parser.add_argument(
+        "--config-dir", "--config-path", action="append", default=[], metavar="DIR", help="also list your own presets"
+    )
     arguments = parser.parse_args(argv)
+    folders = [config_folder(path) for path in arguments.config_dir]
+    own_groups = sorted({file.parent.name for folder in folders for file in folder.glob("[!._]*/[!._]*.yaml")})
+    groups = list(dict.fromkeys((*_ORDER, *own_groups)))
+    if arguments.group not in (None, *groups):
+        raise UserError(f"There is no group {arguments.group}. {nearest(arguments.group, groups)}")
     listings = []
-    for group in [arguments.group] if arguments.group else _ORDER:
-        files = {f"{group}={name}": file for name, file in preset_files(group, arguments.config_dir).items()}
+    for group in [arguments.group] if arguments.group else groups:
+        files = {f"{group}={name}": file for name, file in preset_files(group, folders).items()}
         width = max(map(len, files))
         lines = [f"{name:<{width}}  {_mark(file)}{_summary(group, file)}".rstrip() for name, file in files.items()]
         listings.append("\n".join(lines))
@@ -32,15 +39,15 @@ def _mark(file: Path) -> str:
 
 
 def _summary(group: str, file: Path) -> str:
-    """The path that it sets, else the first sentence of its comment or docstring. No code runs for this."""
+    """Return the path that a preset sets, else the first sentence of its comment or docstring. No code is run."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         if file.suffix == ".py":
             return (ast.get_docstring(ast.parse(text)) or "").partition("\n")[0]
-        keys = yaml.safe_load(text)
-    except (OSError, ValueError, SyntaxError, yaml.YAMLError):
+        keys = read_config_file(file)
+    except (OSError, ValueError, SyntaxError, UserError):
         return f"cannot be read: {file}"
-    section = keys.get(group, keys) if isinstance(keys, dict) else None
+    section = keys.get(group, keys)
     if isinstance(section, dict) and "path" in section:
         return str(section["path"])
     comments = [line.lstrip("# ") for line in text.splitlines() if line.startswith("#") and "@package" not in line]

@@ -15,6 +15,7 @@ def main(argv: list[str]) -> None:
     parser = ConfigParser("ftkit plan", "Say whether and how a run fits. Give it the keys of the run.", _EXAMPLE)
     parser.add_argument("--world-size", type=int, metavar="N", help="ranks, on all nodes; default: this machine's")
     parser.add_argument("--device-memory", type=float, metavar="GIB", help="of one rank; default: this machine's")
+    parser.add_argument("--longest", action="store_true", help="find the most tokens that one sequence may have")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments, composed = parser.parse_config(argv)
     size, memory = arguments.world_size, arguments.device_memory
@@ -25,12 +26,15 @@ def main(argv: list[str]) -> None:
     if composed.origins.get("parallel.dp_replicate") == "parallel=hsdp":
         raise UserError("parallel=hsdp takes the nodes from torchrun. To plan it, add parallel.dp_replicate=NODES.")
     # torch comes in only now, so that help and mistakes in the config answer at once.
-    from ftkit.forecast.display import as_json, as_text
-    from ftkit.forecast.forecast import forecast
-    from ftkit.forecast.job import describe_job, imagined_world
+    from ftkit.checkpoint.start_adapter import fitted_to_adapter
+    from ftkit.dry_run.display import as_json, as_text
+    from ftkit.dry_run.job import describe_job, planned_world
+    from ftkit.dry_run.longest import longest_that_fits
+    from ftkit.dry_run.predict import dry_run
 
-    world = imagined_world(composed.config.device, size, memory)
+    world = planned_world(composed.config.device, size, memory)
     # A batch size that is given for each device depends on the number of ranks, which is known only now.
-    config = compose(arguments.overrides, arguments.config, arguments.config_dir, world.size).config
-    answer = forecast(describe_job(config, world))
-    print(json.dumps(as_json(answer)) if arguments.json else as_text(answer))
+    config = fitted_to_adapter(compose(arguments.overrides, arguments.config, arguments.config_dir, world.size)).config
+    job = describe_job(config, world)
+    answer = dry_run(*longest_that_fits(job)) if arguments.longest else dry_run(job)
+    print(json.dumps(as_json(answer, arguments.longest)) if arguments.json else as_text(answer, arguments.longest))

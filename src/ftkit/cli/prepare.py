@@ -1,29 +1,28 @@
 """`ftkit prepare`: the slow parts of a run's start that need no accelerator."""
 
 from ftkit.cli.arguments import ConfigParser
+from ftkit.config.recipes import recipe_named
 from ftkit.runtime import log
 
 
 def main(argv: list[str]) -> None:
     parser = ConfigParser("ftkit prepare", "Download the model and tokenise the data. Give it the keys of the run.")
-    config = parser.parse_config(argv)[1].config
+    composed = parser.parse_config(argv)[1]
     # torch comes in only now, so that help and mistakes in the config answer at once.
+    from ftkit.checkpoint.start_adapter import fitted_to_adapter
     from ftkit.checkpoint.stored_weights import StoredWeights
     from ftkit.data.cache import cache_folder
-    from ftkit.data.prepare import prepare_data, recipe_options
-    from ftkit.data.summary import report
-    from ftkit.data.tokenizer import load_tokenizer
-    from ftkit.models.description import describe_model
     from ftkit.runtime.hub import model_folder
-    from ftkit.train.teacher import teacher_config
+    from ftkit.train.assembly import read_inputs
+    from ftkit.train.frozen_models import blamed_on, frozen_config
 
-    model = describe_model(config.model, masked=recipe_options(config)["masked"])
-    # A fault in the data shows before the long download.
-    report(prepare_data(config, load_tokenizer(config), **recipe_options(config)))
-    weights = StoredWeights(model_folder(config.model, weights=True), model)  # it refuses files that do not fit
+    config = fitted_to_adapter(composed).config
+    inputs = read_inputs(recipe_named(config.recipe), config)  # a fault in the data shows before the long download
+    # `StoredWeights` refuses files that do not fit the model.
+    weights = StoredWeights(model_folder(config.model, weights=True), inputs.setup.description)
     log.info(f"The model is in {weights.folder}")
-    if config.kd.teacher:
-        teacher = teacher_config(config).model
-        weights = StoredWeights(model_folder(teacher, weights=True), describe_model(teacher))
-        log.info(f"The teacher is in {weights.folder}")
+    for frozen in inputs.frozen:
+        with blamed_on(frozen.declared):
+            folder = model_folder(frozen_config(config, frozen.declared).model, weights=True)
+            log.info(f"The {frozen.declared.name} is in {StoredWeights(folder, frozen.description).folder}")
     log.info(f"The tokenised data is in {cache_folder() / 'data'}")

@@ -1,4 +1,4 @@
-"""`ftkit report`: runs side by side in one HTML page. It imports no ML library."""
+"""`ftkit report`: compare runs in one HTML page. It imports no ML library."""
 
 from pathlib import Path
 

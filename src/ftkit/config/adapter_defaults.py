@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,9 @@ from ftkit.errors import UserError
 # Written beside an adapter: the ftkit keys that PEFT's own config has no place for.
 SETTINGS_FILE = "ftkit.yaml"
 WEIGHTS_FILE = "adapter_model.safetensors"
-PROJECTOR = re.compile("projector|connector|merger")  # in the path of the layers between two towers
+PROJECTOR = re.compile("projector|connector|merger|aligner|embed_vision")  # in the path of the layers between towers
+SAVED_MODEL_KEYS = ("quantization", "text_only", "vocab_size")
 SAVED_DATASET_KEYS = ("system_prompt", "chat_template_kwargs", "added_tokens")
-# Of `dataset`; for scoring, never inherited.
-TRAINED_ON_KEYS = ("format", "columns", "train_on", "max_seq_len", "split_turns")
 
 _FROM_PEFT = {
     "base_model_name_or_path": "model.path",
@@ -33,7 +33,7 @@ _FIRST_FACTOR = re.compile(r"(.*)\.lora_(embedding_)?A\b")
 
 
 def find_adapter(path: str) -> Path:
-    """The folder with the adapter's files, given that folder, a checkpoint or a run."""
+    """Return the folder with an adapter's files, given that folder, a checkpoint or a run."""
     for folder in (Path(path).expanduser(), Path(path).expanduser() / "adapter"):
         if (folder / "adapter_config.json").is_file():
             return folder
@@ -41,6 +41,7 @@ def find_adapter(path: str) -> Path:
 
 
 def read_peft_config(folder: Path) -> dict[str, Any]:
+    """Return the content of a LoRA adapter's `adapter_config.json`."""
     file = folder / "adapter_config.json"
     try:
         peft = json.loads(file.read_text(encoding="utf-8-sig"))
@@ -52,6 +53,7 @@ def read_peft_config(folder: Path) -> dict[str, Any]:
 
 
 def _stored_keys(folder: Path) -> list[str]:
+    """Return the names of an adapter's tensors, without PEFT's prefix."""
     try:
         with safe_open(folder / WEIGHTS_FILE, framework="np") as tensors:
             keys = tensors.keys()
@@ -61,7 +63,7 @@ def _stored_keys(folder: Path) -> list[str]:
 
 
 def _targets(peft: dict[str, Any], keys: list[str]) -> dict[str, Any]:
-    """The stored tensors say which layers are trained, whichever of PEFT's options chose them."""
+    """Return the keys that say which layers are trained. They go by the stored tensors, whatever option chose them."""
     layers = [found[1] for key in keys if (found := _FIRST_FACTOR.match(key))]
     linears = [path for path in layers if not path.endswith((".experts", ".experts.base_layer"))]
     names = peft.get("target_modules") or []
@@ -89,21 +91,40 @@ def _tower_key(path: str) -> str | None:
     return "model.vision_encoder" if re.search("vision|visual|audio", path) else None
 
 
-def adapter_defaults(path: str) -> dict[str, Any]:
-    """Dotted keys and their values."""
-    folder = find_adapter(path)
-    peft = read_peft_config(folder)
+def trained_tokens(peft: Mapping[str, Any]) -> tuple[int, ...]:
+    """Return the ids in PEFT's `trainable_token_indices`, in rising order."""
+    indices = peft.get("trainable_token_indices") or []
+    groups = indices.values() if isinstance(indices, dict) else [indices]
+    return tuple(sorted({token for group in groups for token in group}))
+
+
+def keys_of(peft: dict[str, Any], tensor_names: list[str]) -> dict[str, Any]:
+    """Translate PEFT's config and the names of an adapter's tensors into dotted keys."""
     values = {ours: peft[theirs] for theirs, ours in _FROM_PEFT.items() if peft.get(theirs) not in (None, "")}
-    values |= _targets(peft, _stored_keys(folder))
-    if (folder / SETTINGS_FILE).is_file():
+    return values | _targets(peft, tensor_names)
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Return the sections of an adapter's `ftkit.yaml`. Another tool's adapter has none."""
+    file = folder / SETTINGS_FILE
+    try:
+        return dict(yaml.safe_load(file.read_text(encoding="utf-8"))) if file.is_file() else {}
+    except (OSError, ValueError, yaml.YAMLError, TypeError) as error:
+        raise UserError(f"Cannot read {file}: {error}") from error
+
+
+def adapter_defaults(path: str) -> dict[str, Any]:
+    """Return the dotted keys that an adapter sets, with their values."""
+    folder = find_adapter(path)
+    values = keys_of(read_peft_config(folder), _stored_keys(folder))
+    if saved := read_record(folder):
         try:
-            saved = yaml.safe_load((folder / SETTINGS_FILE).read_text(encoding="utf-8"))
             dataset = saved["dataset"]
             values |= {f"dataset.{name}": dataset[name] for name in SAVED_DATASET_KEYS if name in dataset}
-            if quantization := saved.get("model", {}).get("quantization"):
-                values["model.quantization"] = quantization
+            model = saved.get("model", {})
+            values |= {f"model.{name}": model[name] for name in SAVED_MODEL_KEYS if model.get(name)}
             if saved.get("lora", {}).get("ensure_weight_tying"):  # PEFT's own flag is off beside a head's bias
                 values["lora.ensure_weight_tying"] = True
-        except (OSError, ValueError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"Cannot read {folder / SETTINGS_FILE}: {error}") from error
     return values

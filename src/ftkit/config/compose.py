@@ -1,109 +1,198 @@
-"""Presets, a file, the command line and what a run starts from, composed into one `Config`."""
+"""Composing one `Config` from presets, files, the command line, and the checkpoint or adapter to start from."""
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from ftkit.config.adapter_defaults import adapter_defaults
 from ftkit.config.dataset import SOURCE_KEYS
-from ftkit.config.layers import FIELDS, Composed, Layer, escape, flatten, merge, without
+from ftkit.config.hydra_section import hydra_section, with_output_dir
+from ftkit.config.interpolation import escape
+from ftkit.config.layers import COMMAND_LINE, AdapterOrigin, Composed, FileOrigin, Layer, flatten, merge
 from ftkit.config.manifest import Damaged, checkpoints_in, named_checkpoints, read_manifest
-from ftkit.config.overrides import GROUPS, parse_overrides
-from ftkit.config.presets import own_recipe_file, preset_files, preset_names, read_config_file, read_preset
-from ftkit.config.resume_defaults import resume_defaults
-from ftkit.config.schema import Config
-from ftkit.config.stand_in import stand_in_for
-from ftkit.config.torchtune.convert import convert, is_torchtune
+from ftkit.config.presets import preset_names
+from ftkit.config.recipes import bundled_recipe_with, is_own_recipe, recipe_named
+from ftkit.config.resume_defaults import kept_on_resuming, resume_defaults, stand_in_for
+from ftkit.config.schema import RECIPE_SECTIONS, Config
+from ftkit.config.sources import Sources, read_sources
+from ftkit.config.trust import foreign_settings
+from ftkit.config.yaml_files import no_break_space_hint
 from ftkit.errors import UserError
 
 _DATA_SOURCE = tuple(f"dataset.{name}" for name in SOURCE_KEYS)
-_RECIPE_OF_SECTION = {"dpo": "lora_dpo_distributed", "mlm": "lora_mlm_distributed", "kd": "lora_kd_distributed"}
+# What else a preset or a torchtune config has chosen for the data set that it names.
+_WITH_PRESET_DATA = (*_DATA_SOURCE, "lr_scheduler.warmup_steps", "lr_scheduler.warmup_ratio")
+_WITH_TORCHTUNE_DATA = (*_DATA_SOURCE, "dataset.train_on", "dataset.system_prompt")
+_WEAK_GROUPS = ("model", "recipe")  # a checkpoint, an adapter or other data win over what their presets bring
+
+Paths = str | Path | Sequence[str] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a command says about its config."""
+
+    overrides: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()  # of `--config` and `--config-name`, merged in this order
+    folders: tuple[str, ...] = ()  # of `--config-path` and `--config-dir`, where config groups are looked for
+    world_size: int | None = None  # for `${per_device:N}`; None is the launcher's
+    trusts_files: bool = True  # whether a recipe that only a file names may be run to learn its keys
+    job_number: int | None = None  # the run's place in a sweep
+    clock: dict[str, Any] | None = None  # OmegaConf's cache from an earlier config, so that `${now:...}` stays the same
+
+    def adding(self, *overrides: str) -> "Request":
+        """Return this request with more overrides at its end."""
+        return dataclasses.replace(self, overrides=(*self.overrides, *overrides))
 
 
 @dataclasses.dataclass(frozen=True)
 class Stated:
-    """The layers that the arguments name."""
+    """The layers that a command names, before a checkpoint or an adapter adds its own."""
 
-    brought: list[Layer]  # by the model and the recipe
-    own: list[Layer]  # the user's choices, which also win over a checkpoint or an adapter
-    names_data: bool
-    names_recipe: bool
+    request: Request
+    sources: Sources
+    layers: list[Layer]
     notes: tuple[str, ...]
+    left_behind: tuple[str, ...]  # keys that went with a data set which another one replaces
+    runs_recipe: bool  # whether a user's recipe may be run to learn its keys
+    hydra: DictConfig | None
+
+    def merge(self, layers: Sequence[Layer] | None = None) -> Composed:
+        """Merge `layers`, or else the stated ones."""
+        try:
+            layers = self.layers if layers is None else layers
+            return merge(layers, self.request.world_size, self.runs_recipe, self.hydra, self.request.clock)
+        except UserError as error:
+            hints = (no_break_space_hint(file) for layer in self.layers for file in layer.files if file)
+            raise UserError(f"{error}{next(filter(None, hints), '')}") from error
+
+    def preview(self, layers: Sequence[Layer] | None = None) -> Composed:
+        """Merge all but the keys that reach into a list, which a checkpoint may be yet to supply."""
+        layers = self.layers if layers is None else layers
+        return self.merge([layer._replace(keys=_outside_lists(layer.keys)) for layer in layers])
 
 
 def compose(
     overrides: Sequence[str] = (),
-    config_file: str | None = None,
-    config_dir: str | None = None,
+    config_file: Paths = None,
+    config_dir: Paths = None,
     world_size: int | None = None,
+    trusts_file: bool = True,
 ) -> Composed:
-    """Later wins: defaults, model preset, recipe, an adapter or checkpoint, other presets, file, command line."""
-    stated = stated_layers(overrides, config_file, config_dir)
-    if not stated.names_recipe and (recipe := _recipe_to_resume(stated)):
-        stated = stated_layers([f"recipe={recipe}", *overrides], config_file, config_dir)
-    composed = _inherit(stated, world_size)
-    _refuse_other_recipes_keys(composed)
-    return dataclasses.replace(composed, notes=stated.notes)
+    """Compose a run's config. The arguments are those of a `Request`."""
+    return compose_request(
+        Request(tuple(overrides), _listed(config_file), _listed(config_dir), world_size, trusts_file)
+    )
 
 
-def stated_layers(overrides: Sequence[str], config_file: str | None, config_dir: str | None) -> Stated:
-    chosen, typed = parse_overrides(list(overrides))
-    from_file, notes = ({}, ()) if config_file is None else _read_file(config_file, [name for name, _ in typed])
-    typed_presets = [f"{group}={name}" for group, name in chosen.items()]
-    in_file = {group: from_file.pop(group) for group in GROUPS if isinstance(from_file.get(group), str)}
-    names_recipe = "recipe" in in_file | chosen
-    chosen = {"recipe": Config.recipe} | in_file | chosen
-
-    def presets(*groups: str) -> list[Layer]:
-        return [_preset_layer(group, chosen[group], config_dir) for group in groups if group in chosen]
-
-    brought = presets("model", "recipe")
-    file_keys, typed_keys = dict(flatten(from_file)), dict(pair for key, own in typed for pair in flatten({key: own}))
-    own = [*presets("dataset", "parallel"), (f"--config {config_file}", file_keys), ("command line", typed_keys)]
-    for origin, keys in (layer for layer in (*brought, *own) if layer[0] in typed_presets):
-        notes += _shadowed(origin, {name: keys[name] for name in keys if name not in typed_keys}, file_keys)
-    names_data = any("dataset.path" in keys or keys.get("dataset.mix") for _, keys in own)
-    if names_data:
-        brought = [(origin, without(keys, _DATA_SOURCE)) for origin, keys in brought]
-    return Stated(brought, own, names_data, names_recipe, notes)
+def compose_request(request: Request) -> Composed:
+    """Compose a config. Later wins: defaults, model, recipe, adapter or checkpoint, other presets, files, overrides."""
+    stated = state(request)
+    names_recipe = any(layer.group != "recipe" and "recipe" in layer.keys for layer in stated.layers)
+    names_recipe |= bool(stated.sources.choices.options.get("recipe"))
+    if not names_recipe and (recipe := _recipe_to_resume(stated)):
+        stated, names_recipe = state(request.adding(f"recipe={recipe}")), True
+    composed = _inherit(stated)
+    if stated.runs_recipe:
+        _refuse_other_recipes_keys(composed)
+    origins = {name: origin for name, origin in composed.origins.items() if name != "recipe" or names_recipe}
+    notes = stated.notes + _named_by_files(composed, stated)
+    return dataclasses.replace(composed, origins=origins, notes=notes, in_sweep=request.job_number is not None)
 
 
-def to_yaml(config: Config) -> str:
-    """The text that `--config` reads back to an equal `Config`."""
-    return OmegaConf.to_yaml(escape(dataclasses.asdict(config)))
+def state(request: Request) -> Stated:
+    """Read the layers that a command names."""
+    sources = read_sources(request.overrides, request.files, request.folders)
+    hydra = hydra_section(sources, request.overrides, request.job_number)
+    layers = with_output_dir(sources.layers, in_sweep=request.job_number is not None)
+    layers, notes, left_behind = _with_one_data_set(layers)
+    notes = sources.notes + notes + _shadowed_presets(layers, sources.typed_presets)
+    recipe = [layer for layer in layers if "recipe" in layer.keys][-1]
+    is_harmless = recipe.keys["recipe"] in preset_names("recipe") or recipe.origin in sources.typed_presets
+    runs_recipe = request.trusts_files or not request.files or is_harmless
+    return Stated(request, sources, layers, notes, left_behind, runs_recipe, hydra)
 
 
-def _read_file(path: str, typed: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
-    if not path:
-        raise UserError("--config is empty. Name a YAML file, or leave it out.")
-    content = read_config_file(path)
-    if not is_torchtune(content):
-        return content, ()
-    converted = convert(content, path)
-    for name in typed:
-        if name not in FIELDS and name in converted.counterparts:
-            raise UserError(
-                f"{name} is torchtune's key, and overrides are ftkit's. Use {converted.counterparts[name]}."
+def to_yaml(config: Config, unchecked: Mapping[str, Any] | None = None) -> str:
+    """Return the text that `--config` reads back to an equal `Config`."""
+    return OmegaConf.to_yaml(escape({**dataclasses.asdict(config), **(unchecked or {})}))
+
+
+def _listed(paths: Paths) -> tuple[str, ...]:
+    if isinstance(paths, str | Path):
+        return (str(paths),)
+    return tuple(map(str, paths or ()))
+
+
+def _outside_lists(keys: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keys.items() if not any(map(str.isdecimal, name.split(".")))}
+
+
+def _names_data(layer: Layer) -> bool:
+    return "dataset.path" in layer.keys or bool(layer.keys.get("dataset.mix"))
+
+
+def _with_one_data_set(layers: list[Layer]) -> tuple[list[Layer], tuple[str, ...], tuple[str, ...]]:
+    """Drop the data set that a model, a recipe or a torchtune config brings, where the user names another.
+
+    Its split and columns would not fit the other one. Returns the layers, notes for the user, and the keys that went.
+    """
+    kept, notes, left_behind = [], [], []
+    for place, layer in enumerate(layers):
+        chosen = [other for other in layers[:place] if other.group not in _WEAK_GROUPS and not layer.from_torchtune]
+        others = [other for other in (*chosen, *layers[place + 1 :]) if _names_data(other)]
+        is_replaced = bool(others) and others[-1].keys.get("dataset.path") != layer.keys.get("dataset.path", "")
+        dropped: tuple[str, ...] = ()
+        if layer.from_torchtune and is_replaced:
+            dropped = _WITH_TORCHTUNE_DATA
+        elif layer.group in _WEAK_GROUPS and others:
+            dropped = _WITH_PRESET_DATA if is_replaced and _names_data(layer) else _DATA_SOURCE
+        kept.append(layer.without(dropped))
+        gone = [name for name in layer.keys if name not in (*kept[-1].keys, "dataset.path", "dataset.mix")]
+        left_behind += gone
+        if layer.from_torchtune and (unused := [name for name in gone if name not in layers[-1].keys]):
+            notes.append(
+                f"Other data is named, so what {layer.files[0]} says of its own does not apply: {', '.join(unused)}."
             )
-    return converted.keys, converted.notes
+    return kept, tuple(notes), tuple(left_behind)
 
 
-def _shadowed(preset: str, keys: dict[str, Any], file_keys: dict[str, Any]) -> tuple[str, ...]:
-    """A run's config.yaml and a torchtune file set nearly every key, which leaves a typed preset little to do."""
-    if not (lost := [name for name, value in keys.items() if file_keys.get(name, value) != value]):
-        return ()
-    return (f"--config wins over {preset} in: {', '.join(lost)}. To change such a key, type it as KEY=VALUE.",)
+def _shadowed_presets(layers: list[Layer], typed_presets: Sequence[str]) -> tuple[str, ...]:
+    """Return a note for each typed preset that a file overrules. A run's config.yaml, for one, sets every key."""
+    notes = []
+    for place, preset in enumerate(layers):
+        later = [layer for layer in layers[place + 1 :] if isinstance(layer.origin, FileOrigin)]
+        in_files = {name: value for layer in later for name, value in layer.keys.items() if name not in layers[-1].keys}
+        lost = [name for name, value in preset.keys.items() if in_files.get(name, value) != value]
+        if lost and preset.origin in typed_presets:
+            notes.append(
+                f"--config wins over {preset.origin} in: {', '.join(lost)}. To change such a key, type it as KEY=VALUE."
+            )
+    return tuple(notes)
+
+
+def _named_by_files(composed: Composed, stated: Stated) -> tuple[str, ...]:
+    """Return a note that shows the code and the tracker's account that files name, which may be someone else's."""
+    untyped = {layer.origin for layer in stated.layers} - {COMMAND_LINE, *stated.sources.typed_presets}
+    named = [
+        f"{name}={value}"
+        for name, value in foreign_settings(composed.config).items()
+        if composed.origins.get(name, composed.origins.get("dataset.mix")) in untyped
+    ]
+    files = " ".join(f"--config {path}" for path in stated.request.files)
+    return (f"{files} names code to run or an account to log to: {', '.join(named)}",) if named and files else ()
 
 
 def _recipe_to_resume(stated: Stated) -> str | None:
-    """A bundled one only: a checkpoint must not be able to name the code that runs."""
-    if not any(keys.get("resume") for _, keys in stated.own):
+    """Return the recipe of the checkpoint in `resume`, if it is a bundled one: a checkpoint never chooses code."""
+    if not any(layer.keys.get("resume") for layer in stated.layers):
         return None
-    resume = merge([*stated.brought, *stated.own]).config.resume
+    resume = dataclasses.replace(stated, runs_recipe=False).preview().config.resume
     for folder in named_checkpoints(resume) if resume is not None and resume != "auto" else []:
         with contextlib.suppress(Damaged):  # the start of the run reports it
             recipe = read_manifest(folder).config.get("recipe")
@@ -111,19 +200,11 @@ def _recipe_to_resume(stated: Stated) -> str | None:
     return None
 
 
-def _preset_layer(group: str, name: str, config_dir: str | None) -> Layer:
-    if group != "recipe":
-        return f"{group}={name}", dict(flatten(read_preset(group, name, config_dir)))
-    file = own_recipe_file(name, config_dir)
-    bare = name.endswith(".py") or (file and preset_files(group, config_dir)[name] == file)
-    keys = {"recipe": name} | ({} if bare else dict(flatten(read_preset(group, name, config_dir))))
-    return f"recipe={name}", keys | ({"recipe": escape(str(file))} if file else {})
-
-
-def _inherit(stated: Stated, world_size: int | None) -> Composed:
-    """Between the two lists of layers comes what a checkpoint or an adapter to start from supplies."""
-    brought, own = stated.brought, stated.own
-    composed = merge([*brought, *own], world_size)
+def _inherit(stated: Stated) -> Composed:
+    """Merge the layers, with the keys of the checkpoint or the adapter that the run starts from after the weak ones."""
+    weak = list(itertools.takewhile(lambda layer: layer.group in _WEAK_GROUPS, stated.layers))
+    own = stated.layers[len(weak) :]
+    composed = stated.preview()
     resume, output_dir = composed.config.resume, composed.config.output_dir
     replaced: tuple[str, ...] = ("model.path", "model.revision") if "model.path" in composed.origins else ()
     if resume == "auto" and output_dir is None:
@@ -133,36 +214,49 @@ def _inherit(stated: Stated, world_size: int | None) -> Composed:
     if resume == "auto":
         checkpoints = list(checkpoints_in(Path(str(output_dir)).expanduser()).values())
     elif resume is not None and not (checkpoints := named_checkpoints(resume)):
-        own = [*own, (f"resume={resume}", {"lora.init_from": escape(resume)})]
-        composed = merge([*brought, *own], world_size)
+        own = [*own, Layer(f"resume={resume}", {"lora.init_from": escape(resume)})]
+        composed = stated.preview([*weak, *own])
+
+    if kept := escape(kept_on_resuming(checkpoints, stated.left_behind)):
+        # A stored config.yaml lists every key, so its length of null is no choice of the user's.
+        unset = ("dataset.max_seq_len",) if composed.config.dataset.max_seq_len is None else ()
+        own = [layer.without(unset if isinstance(layer.origin, FileOrigin) else ()) for layer in own]
+        own = [Layer(f"the checkpoint in {checkpoints[0]}", kept), *own]
+        composed = stated.preview([*weak, *own])
 
     adapter = composed.config.lora.init_from
     if stand_in := stand_in_for(adapter, checkpoints):
-        own = [*own, (f"the checkpoint in {stand_in.folder}", {"lora.init_from": escape(str(stand_in.folder))})]
+        own = [*own, Layer(f"the checkpoint in {stand_in.folder}", {"lora.init_from": escape(str(stand_in.folder))})]
     if checkpoints and resume != "auto":
-        replaced += _DATA_SOURCE if stated.names_data else ()
-        replaced += ("train.max_steps",) if any("train.epochs" in keys for _, keys in own) else ()
-        origin, inherited = f"the checkpoint in {resume}", resume_defaults(checkpoints)
+        replaced += _DATA_SOURCE if any(map(_names_data, stated.layers[len(weak) :])) else ()
+        replaced += ("train.max_steps",) if any("train.epochs" in layer.keys for layer in own) else ()
+        origin, inherited = f"the checkpoint in {resume}", resume_defaults(checkpoints, type(composed.config))
     elif stand_in:
         origin, inherited = f"the checkpoint in {stand_in.folder}", stand_in.keys
     elif adapter:
-        origin, inherited = f"the adapter in {adapter}", dict(flatten(adapter_defaults(adapter)))
+        origin, inherited = AdapterOrigin(f"the adapter in {adapter}"), dict(flatten(adapter_defaults(adapter)))
     else:
-        return composed
-    return merge([*brought, (origin, without(escape(inherited), replaced)), *own], world_size)
+        is_whole = all(layer.keys == _outside_lists(layer.keys) for layer in stated.layers)
+        return composed if is_whole else stated.merge([*weak, *own])
+    if inherited.get("model.path") == composed.config.model.path and composed.config.model.revision is None:
+        replaced = tuple(name for name in replaced if name != "model.revision")  # the same model, at its commit
+    return stated.merge([*weak, Layer(origin, escape(inherited)).without(replaced), *own])
 
 
 def _refuse_other_recipes_keys(composed: Composed) -> None:
-    """A run's own config.yaml lists every key, so only a value that is not the default counts."""
-    config = composed.config
-    if config.recipe.endswith(".py"):
-        return
-    for section, recipe in _RECIPE_OF_SECTION.items():
-        defaults = dataclasses.asdict(getattr(Config(), section))
-        for name, value in dataclasses.asdict(getattr(config, section)).items():
-            if config.recipe != recipe and value != defaults[name]:
-                key = f"{section}.{name}"
+    """Refuse a key such as `dpo.beta` under a recipe that does not read it.
+
+    A run's own config.yaml lists every key, so only a value that is not the default counts. In ftkit 0.1 a user's
+    recipe had only these keys to use as its own, so what such a run has stored is accepted.
+    """
+    config, defaults = composed.config, type(composed.config)()
+    for section in RECIPE_SECTIONS:
+        for name, value in vars(getattr(config, section)).items():
+            key, default = f"{section}.{name}", getattr(getattr(defaults, section), name)
+            origin = composed.origins.get(key, "a preset")
+            is_stored = is_own_recipe(config.recipe) and (config.resume or isinstance(origin, FileOrigin))
+            if value != default and not is_stored and section not in recipe_named(config.recipe).section_names:
                 raise UserError(
-                    f"{key}={value} (from {composed.origins.get(key, 'a preset')}) would have no effect under "
-                    f"recipe={config.recipe}. Add recipe={recipe}, or leave the key out."
+                    f"{key}={value} (from {origin}) would have no effect under recipe={config.recipe}. "
+                    f"Add recipe={bundled_recipe_with(section)}, or leave the key out."
                 )

@@ -11,6 +11,7 @@ from ftkit.config.schema import Config
 
 
 def _keys() -> Iterator[tuple[str, str, str, str]]:
+    """Yield each key's name, its default, the values that it takes, and its meaning."""
     for name, kind, field in walk_keys(Config):
         default = {} if field.default is dataclasses.MISSING else field.default
         yield (

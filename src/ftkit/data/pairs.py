@@ -14,6 +14,8 @@ from ftkit.errors import UserError
 
 
 class Pairs(Selection):
+    """The chosen sides as examples, each with its rejected side attached. A pair's length is the sum of both."""
+
     def __init__(self, chosen: Selection, rejected: Selection) -> None:
         super().__init__(chosen.picks)
         self._chosen, self._rejected = chosen, rejected
@@ -31,7 +33,7 @@ class Pairs(Selection):
 
 
 def paired(data: Data) -> Data:
-    """For what `prepare_data(..., pairs=True)` returns."""
+    """Return the result of `prepare_data(..., pairs=True)` with `Pairs` for training and for validation."""
     assert data.train_rejected is not None
     validation = None
     if data.validation is not None and data.validation_rejected is not None:
@@ -40,7 +42,7 @@ def paired(data: Data) -> Data:
 
 
 def refuse_equal_answers(data: Data) -> None:
-    """Where no training pair has a preference to learn."""
+    """Refuse data in which no training pair has a preference to learn."""
     stores = [store for store, _ in data.train.picks]
     if all(2 * store.manifest.tally.count(remarks.SAME_ANSWERS) == len(store.records) for store in stores):
         raise UserError(

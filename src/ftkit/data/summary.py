@@ -1,19 +1,18 @@
-"""What the user is told about the data before training."""
+"""The data summary that a run starts with."""
 
 import numpy as np
 
 from ftkit.data import remarks
 from ftkit.data.prepare import Data
 from ftkit.data.selection import Selection
-from ftkit.data.sources import Source
+from ftkit.data.sources.source import Source
 from ftkit.data.store import Store
 from ftkit.runtime import log
 
-_EXPECTED = (remarks.WINDOWED, remarks.BLANK, remarks.FILTERED)
-
 
 def report(data: Data, title: str = "Training") -> None:
-    if not log.is_speaker():
+    """Log each data set's rows and remarks, and then the sizes of the training and the validation examples."""
+    if not log.is_rank_zero():
         return
     for number, (source, store) in enumerate(data.summary.sets):
         _report_set(source, store, data, number, title == "Training")
@@ -23,23 +22,35 @@ def report(data: Data, title: str = "Training") -> None:
     digests = np.concatenate([store.records["digest"][_distinct(indices)] for store, indices in data.train.picks])
     distinct = _distinct(digests)
     log.info(f"{title}: {_describe(data.train)}; {_counted(len(digests) - len(distinct), 'duplicate')}")
+    if data.summary.labels:
+        log.info(f"Labels: {data.summary.labels}")
     if data.validation is not None:
-        held = data.validation.column("digest")
-        shared = np.flatnonzero(distinct[np.searchsorted(distinct, held) % len(distinct)] == held)
-        log.info(f"Validation: {_describe(data.validation)}; {len(shared):,} also in the training set")
-        if len(shared):
-            log.warn(
-                f"The validation set overlaps the training set in {_counted(len(shared), 'example')}, which flatters "
-                f"its loss (first: {data.validation.origin(int(shared[0]))})."
-            )
+        _report_validation(data.validation, data.summary.also_trained, data.summary.overlap_counts)
+    for own in data.validation_sets:
+        log.info(f"  eval_loss/{own.label}: {_counted(len(own.indices), 'example')}, {own.weight:.0%} of eval_loss")
+
+
+def _report_validation(validation: Selection, also_trained: Selection | None, counted: bool) -> None:
+    """Log the validation set's size, and warn of examples that the training set has too."""
+    repeated = len(also_trained or ())
+    log.info(f"Validation: {_describe(validation)}; {repeated * counted:,} also in the training set")
+    if also_trained:
+        effect = "which flatters its loss" if counted else "which are left out of its loss"
+        log.warn(
+            f"The validation data overlaps the training set in {_counted(repeated, 'example')}, {effect} "
+            f"(first: {also_trained.origin(0)})."
+        )
 
 
 def _report_set(source: Source, store: Store, data: Data, number: int, training: bool) -> None:
-    manifest, share = store.manifest, ""
-    if len(data.train.picks) > 1 and number < len(data.train.picks):
-        indices = data.train.picks[number][1]
-        passes = len(indices) / len(_distinct(indices))
-        share = f"; {len(indices) / len(data.train):.0%} of an epoch, each example {passes:.3g} times"
+    """Log the data set at `number` in the summary: its format, its share of a mix, and its remarks."""
+    manifest, share, picks = store.manifest, "", data.train.picks
+    if len(picks) > 1 and number < len(picks):
+        indices = picks[number][1]
+        available = data.summary.available[number] if data.summary.available else len(_distinct(indices))
+        use = f"each example {len(indices) / available:.3g} times"
+        use = f"sampled down to {len(indices):,} of {available:,} examples" if len(indices) < available else use
+        share = f"; {len(indices) / len(data.train):.0%} of an epoch, {use}"
     split = f" {source.split}" if source.split else ""
     files = f" in {len(manifest.files):,} files" if len(set(manifest.files)) > 1 else ""
     layouts = " and ".join(manifest.layouts)
@@ -50,28 +61,29 @@ def _report_set(source: Source, store: Store, data: Data, number: int, training:
     for note in manifest.notes:
         log.warn(f"{note}.")
     for remark, (count, first) in manifest.tally.entries.items():
-        what, _, advice = remark.replace("dataset.max_seq_len", f"dataset.max_seq_len={source.max_seq_len}").partition(
-            ". "
-        )
-        line = f"{_counted(count, 'row')} {what} (first: {first}).{f' {advice}.' if advice else ''}"
-        if remark in _EXPECTED:
+        what = remark.format(limit=f"dataset.max_seq_len={source.max_seq_len}", window=source.window)
+        line = f"{_counted(count, 'row')} {what} (first: {first}). {remarks.ADVICE.get(remark, '')}".rstrip()
+        if remark in remarks.EXPECTED:
             log.info(f"  {line}")
         else:
             log.warn(line)
 
 
 def _describe(examples: Selection) -> str:
+    """Return the number of examples and tokens, and the percentiles of their lengths."""
     tokens, supervised = int(examples.lengths.sum()), int(examples.column("supervised").sum(dtype=np.int64))
     median, p90, p99, longest = np.percentile(examples.lengths, [50, 90, 99, 100], method="inverted_cdf")
     images = f"{_counted(count, 'image')}, " if (count := int(examples.column("images").sum())) else ""
+    share = f"{supervised / tokens:.0%} supervised" if supervised else "all in prompts"
+    share = "" if examples[0].target is not None else f", {share}"
     return (
-        f"{_counted(len(examples), 'example')}, {images}{tokens:,} tokens, {supervised / tokens:.0%} supervised; "
+        f"{_counted(len(examples), 'example')}, {images}{tokens:,} tokens{share}; "
         f"length median {median:,}, p90 {p90:,}, p99 {p99:,}, max {longest:,}"
     )
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
-    """Sorted. On a million values this is many times faster than `np.unique`, which hashes them."""
+    """Return the distinct values, sorted. On a million this is many times faster than `np.unique`."""
     ordered = np.sort(values)
     return ordered[np.concatenate([[True], ordered[1:] != ordered[:-1]])]
 

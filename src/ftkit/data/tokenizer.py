@@ -1,12 +1,12 @@
-"""The run's tokenizer, with the user's template and added tokens, ready to be saved beside the adapter."""
+"""Loading the run's tokenizer, with the user's chat template and added tokens."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ftkit.config.adapter_defaults import find_adapter
 from ftkit.config.schema import Config
-from ftkit.data.chat.template import BARE_TEMPLATE
-from ftkit.errors import UserError
+from ftkit.data.chat.template import BUILTIN_TEMPLATES
+from ftkit.errors import MissingTokenizer, UserError, nearest
 from ftkit.runtime.hub import model_folder
 
 if TYPE_CHECKING:
@@ -16,12 +16,14 @@ _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json",
 
 
 def load_tokenizer(config: Config) -> "PreTrainedTokenizerBase | None":
-    """None when neither the model nor the adapter of `lora.init_from` has tokenizer files."""
+    """Return the tokenizer of the adapter in `lora.init_from`, or else the model's. None if neither has one."""
     folder = _tokenizer_folder(config)
     if folder is None:
         for name in ("chat_template", "added_tokens"):
             if getattr(config.dataset, name):
-                raise UserError(f"dataset.{name} needs a tokenizer, and model.path={config.model.path} has none.")
+                raise MissingTokenizer(
+                    f"dataset.{name} needs a tokenizer, and model.path={config.model.path} has none."
+                )
         return None
     template = _read_template(config.dataset.chat_template) if config.dataset.chat_template else None
 
@@ -30,12 +32,18 @@ def load_tokenizer(config: Config) -> "PreTrainedTokenizerBase | None":
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises a bare Exception for a damaged file
-        cause = "it needs code from its repository, which ftkit never runs" if "remote_code" in str(error) else error
+        cause = "it needs code from its repository, which ftkit never runs" if _names_code(folder) else error
         raise UserError(f"Cannot load the tokenizer in {folder}: {cause}") from error
     if template is not None:
         tokenizer.chat_template = template
     _add_tokens(tokenizer, config.dataset.added_tokens)
     return tokenizer
+
+
+def _names_code(folder: Path) -> bool:
+    """Return whether the folder's configs map a class to a Python file of the repository."""
+    files = (folder / name for name in ("tokenizer_config.json", "config.json"))
+    return any(file.is_file() and b'"auto_map"' in file.read_bytes() for file in files)
 
 
 def _tokenizer_folder(config: Config) -> Path | None:
@@ -49,8 +57,11 @@ def _has_tokenizer(folder: Path) -> bool:
 
 
 def _read_template(path: str) -> str:
-    if path == "builtin:bare":
-        return BARE_TEMPLATE
+    """Return the Jinja source that `dataset.chat_template` names."""
+    if path in BUILTIN_TEMPLATES:
+        return BUILTIN_TEMPLATES[path]
+    if path.startswith("builtin:"):
+        raise UserError(f"dataset.chat_template={path} is not bundled with ftkit. {nearest(path, BUILTIN_TEMPLATES)}")
     if "{{" in path or "{%" in path:
         raise UserError("dataset.chat_template takes the path of a file. Save the template in one, and name that.")
     try:

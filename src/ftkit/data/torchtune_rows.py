@@ -8,6 +8,7 @@ _REQUEST = "Write a response that appropriately completes the request."
 
 
 def alpaca(row: dict[str, Any]) -> dict[str, Any]:
+    """Return an Alpaca row as a chat, with Stanford Alpaca's prompt around its instruction."""
     if "instruction" not in row or "output" not in row:
         return row
     if not row["instruction"] and not row.get("input"):
@@ -19,6 +20,7 @@ def alpaca(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def cauldron(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row of The Cauldron, whose `texts` hold questions and answers about its images, as a chat."""
     if "texts" not in row:
         return row
     messages = [{"role": role, "content": turn[role]} for turn in row["texts"] for role in ("user", "assistant")]

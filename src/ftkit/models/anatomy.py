@@ -8,10 +8,12 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ftkit.adapters.peft_format import is_classifier
 from ftkit.adapters.projection import Projection, is_linear
 from ftkit.adapters.targets import Candidates
 from ftkit.config.adapter_defaults import PROJECTOR
-from ftkit.models.families import MIXER_INTERNALS, ROUTER_NAMES, Family, Style
+from ftkit.models.classifiers import head_paths, last_layer_path
+from ftkit.models.families import LATENT_PROJECTIONS, MIXER_INTERNALS, ROUTER_NAMES, Family, Style
 
 _LAYER_NUMBER = re.compile(r"(idx|index|_id|layer_num|layer_number)$")
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -26,14 +28,19 @@ def inside(path: str, ancestor: str) -> bool:
 
 
 def decoder_path(model: Any) -> str:
-    """The innermost sub-model that holds the token embeddings."""
+    """Return the path of the innermost sub-model that holds the token embeddings."""
     embedding = path_of(model, model.get_input_embeddings())
     owners = [name for name, part in model.named_modules() if isinstance(part, PreTrainedModel)]
     return max((name for name in owners if inside(embedding, name)), key=len)
 
 
+def output_path(model: Any) -> str:
+    """Return the path of the layer that gives the logits: a language model's output head, or a classifier's."""
+    return last_layer_path(model) if is_classifier(type(model)) else path_of(model, model.get_output_embeddings())
+
+
 def block_paths(model: nn.Module) -> list[str]:
-    """The repeated layers of any module: the members of its outermost lists, or of the lists' nearest kin."""
+    """Return the paths of a module's repeated layers: the members of its outermost lists of modules."""
     declared = {name for part in model.modules() for name in getattr(part, "_no_split_modules", None) or ()}
     blocks: list[str] = []
     for name, part in model.named_modules():
@@ -47,7 +54,10 @@ def block_paths(model: nn.Module) -> list[str]:
 
 
 def shardable_blocks(model: nn.Module) -> list[str]:
-    """A parameter can belong to one FSDP unit only, so blocks that share some stay with the root."""
+    """Return the blocks that can be FSDP units.
+
+    A parameter can belong to one FSDP unit only, so blocks that share some stay with the root.
+    """
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     return [
         path
@@ -57,7 +67,7 @@ def shardable_blocks(model: nn.Module) -> list[str]:
 
 
 def block_kinds(decoder: nn.Module) -> tuple[int, ...]:
-    """A number for each block. Blocks of one kind have the same parts, with the same switches on."""
+    """Return a number for each block. Blocks share one if they have the same modules and the same switches on."""
     numbers: dict[tuple[Any, ...], int] = {}
     kinds = []
     for path in block_paths(decoder):
@@ -73,10 +83,10 @@ def _switches(module: nn.Module) -> Iterator[tuple[str, str | bool]]:
 
 
 def tower_paths(model: Any, decoder: str) -> list[str]:
-    """The parts of a multimodal model that lie beside the way to its decoder and its head."""
+    """Return the paths of a multimodal model's encoders and projectors: all that is not its decoder or head."""
     if model.config.get_text_config() is model.config:
         return []
-    on_the_way = (decoder, path_of(model, model.get_output_embeddings()))
+    on_the_way = (decoder, output_path(model))
     towers: list[str] = []
     for name, part in model.named_modules():
         related = any(inside(path, name) or inside(name, path) for path in on_the_way)
@@ -92,17 +102,22 @@ def is_attention(module: nn.Module) -> bool:
 
 
 def fused_experts(model: nn.Module, family: Family) -> Iterator[tuple[str, Any]]:
-    """The expert banks that `models.experts` can run: a gated MLP, with each matrix stacked over the experts."""
+    """Yield the expert banks that `models.experts` can run: MLPs with each matrix stacked over the experts."""
     for name, part in model.named_modules():
         if type(part).__name__ == family.dense_moe_block:
             yield f"{name}.experts", part.experts
         elif hasattr(part, "_apply_gate") and hasattr(part, "is_transposed"):
             own = {name.removesuffix("_bias") for name, _ in part.named_parameters()}
-            if own == {"gate_up_proj", "down_proj"}:
+            if own == set(expert_matrices(part)):
                 yield name, part
 
 
+def expert_matrices(bank: nn.Module) -> tuple[str, str]:
+    return ("gate_up_proj" if getattr(bank, "has_gate", True) else "up_proj", "down_proj")
+
+
 def candidates(model: Any, family: Family) -> Candidates:
+    """Sort a model's layers by the part that they play, for `choose_targets`."""
     decoder = decoder_path(model)
     towers = tower_paths(model, decoder)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -115,7 +130,7 @@ def candidates(model: Any, family: Family) -> Candidates:
         if name and not isinstance(module, _LISTS) and next(module.parameters(), None) is not None:
             parts["modules"].append(name)
         if tower is not None:
-            parts["projector" if PROJECTOR.search(tower) else "vision"] += [name] if is_linear(module) else []
+            parts["projector" if PROJECTOR.search(name) else "vision"] += [name] if is_linear(module) else []
         elif _is_table(module):
             parts["tables"].append(name)
         elif isinstance(module, nn.Embedding) or (module is head and type(head) is not nn.Linear):
@@ -127,13 +142,16 @@ def candidates(model: Any, family: Family) -> Candidates:
         elif is_linear(module):
             of_head = module is head or not (inside(name, decoder) or model.can_generate())
             parts["head_layers" if of_head else "language"].append(name)
+    banks = dict(fused_experts(model, family))
     paths: dict[str, Any] = {kind: tuple(names) for kind, names in parts.items()}
     weights = [getattr(end, "weight", None) for end in (embedding, head)]
     return Candidates(
         **paths,
-        experts=tuple(name for name, _ in fused_experts(model, family)),
+        experts=tuple(banks),
+        expert_matrices=next(map(expert_matrices, banks.values()), Candidates.expert_matrices),
         refused=tuple(refused),
         towers=tuple(towers),
+        classifier=head_paths(model),
         ends=tuple(path_of(model, end) for end in (embedding, head) if end is not None),
         tied=weights[0] is not None and weights[0] is weights[1],
     )
@@ -144,7 +162,7 @@ def _is_table(module: nn.Module) -> bool:
 
 
 def tied_names(model: nn.Module) -> dict[str, list[str]]:
-    """For each name of a parameter that has several, all of them."""
+    """Map each name of a tied parameter to all of its names."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
@@ -164,7 +182,7 @@ def _is_mixer(module: nn.Module) -> bool:
 
 
 def tensor_regions(model: Any, family: Family) -> dict[str, dict[str, Style]]:
-    """The modules that TP can split, with each layer's style: column-wise layers that feed a row-wise one."""
+    """Return the modules that TP can split, with each layer's style: column-wise layers that feed a row-wise one."""
     root = decoder_path(model)
     decoder = model.get_submodule(root)
     upstream = getattr(decoder.config, "base_model_tp_plan", None) or {}
@@ -172,6 +190,7 @@ def tensor_regions(model: Any, family: Family) -> dict[str, dict[str, Style]]:
     for name, module in decoder.named_modules():
         pattern = re.sub(r"\b\d+\b", "*", name)
         layers = [leaf for leaf, child in module.named_children() if isinstance(child, nn.Linear)]
+        layers = [leaf for leaf in layers if leaf not in LATENT_PROJECTIONS]
         styles: dict[str, Any] = {
             leaf: family.tensor_styles.get(leaf) or upstream.get(f"{pattern}.{leaf}") for leaf in layers
         }

@@ -1,21 +1,27 @@
 """What planning needs to know about a model, from its `config.json` alone."""
 
-import json
-import math
+import copy
+import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from ftkit.adapters.projection import linear_shape
+from ftkit.adapters.peft_format import is_classifier
+from ftkit.adapters.quantisation.config import Quantisation
+from ftkit.adapters.quantisation.layers import matrix_names, quantisable_layers
 from ftkit.adapters.targets import Candidates
+from ftkit.config.head import Head
 from ftkit.config.schema import ModelConfig
 from ftkit.errors import UserError
+from ftkit.kernels.attention.backends import IMAGE_MASK
 from ftkit.models import anatomy
-from ftkit.models.encoders import LISTED_ENCODERS, is_encoder, masked_class
+from ftkit.models.classifiers import ENCODER_HEADS, classifier_class, config_with_head
+from ftkit.models.config_file import causal_class, encoder_class, read_config
+from ftkit.models.encoders import LISTED_ENCODERS, is_encoder
 from ftkit.models.families import (
     FAMILIES,
     LOGIT_CAP,
@@ -24,37 +30,22 @@ from ftkit.models.families import (
     PER_LAYER_SIZES,
     TEXT_WRAPPERS,
     Family,
+    bidirectional_image_layers,
 )
+from ftkit.models.recurrent.kinds import recurrent_layers
+from ftkit.models.recurrent.layer import RecurrentLayer
+from ftkit.models.sizes import ATTENTION_KINDS, Sizes, measure_sizes
 from ftkit.models.skeleton import build_skeleton
 from ftkit.runtime import log
 from ftkit.runtime.hub import model_folder
 
-ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention")
-
-
-@dataclass(frozen=True)
-class Sizes:
-    parameters: int
-    expert_parameters: int
-    largest_block: int  # parameters
-    embedding_parameters: int  # with the output head
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int  # where layers differ, the greatest common divisor
-    head_size: int  # the largest
-    experts: int
-    experts_per_token: int
-    projection_widths: int  # inputs and outputs of every matrix that one token passes through, over all layers
-    adapter_widths: int  # likewise, of every matrix that may take an adapter
-    matmul_parameters: int  # those that one token is multiplied by in the blocks
-    vocabulary: int
-    window: int | None  # or chunk, of the local layers
-    local_layers: int
+_HYBRID_KINDS = ("linear_attention", "conv", "mlp", "moe")  # the other layer types of a model with recurrent layers
 
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """A model's class, config and structure, and what the fast path and TP can do with it."""
+
     model_class: Any
     config: Any
     family: Family
@@ -67,6 +58,13 @@ class ModelDescription:
     plain_because: str | None  # why the fast path cannot run this model
     unsplittable_because: str | None  # why TP cannot
     rope_changes_after: int | None  # the length past which RoPE depends on the longest example of the batch
+    recurrent: tuple[RecurrentLayer, ...]  # on the meta device
+    without_towers: bool  # whether the towers are left out, as in a twin
+    stored_vocabulary: int | None = None  # the rows of the tables in the model's files, if the model has other ones
+
+    def skeleton(self, dtype: torch.dtype, attention: str | None = None) -> Any:
+        """Build the transformers model on the meta device."""
+        return build_skeleton(self.model_class, self.config, dtype, attention, self.without_towers)
 
     @property
     def text_config(self) -> Any:
@@ -76,32 +74,98 @@ class ModelDescription:
     def bidirectional(self) -> bool:
         return is_encoder(self.model_class, self.config)
 
+    def features_needed(self, has_images: bool) -> frozenset[str]:
+        """Return what an attention backend must be able to do in a run with or without images."""
+        needs_mask = has_images and bidirectional_image_layers(self.config)
+        return self.attention_features | {IMAGE_MASK} if needs_mask else self.attention_features
+
+    @property
+    def classifies(self) -> bool:
+        """Whether it is a sequence classifier or a reward model, and so no language model."""
+        return is_classifier(self.model_class)
+
     @property
     def no_cache(self) -> dict[str, bool]:
         """For the model's forward pass."""
         return {} if self.bidirectional else {"use_cache": False}
 
 
-def describe_model(model: ModelConfig, *, masked: bool = False, dropout: bool = True) -> ModelDescription:
-    """`masked` asks for a masked language model, not a causal one. Without `dropout`, the model's own is turned off."""
-    config = _read_config(model_folder(model), model.path)
+def describe_model(
+    model: ModelConfig, *, masked: bool = False, dropout: bool = True, head: Head | None = None
+) -> ModelDescription:
+    """Describe a causal language model, with `masked` a masked one, or with a `head` a sequence classifier.
+
+    Without `dropout`, the model's own is turned off.
+    """
+    config, quantisation = read_config(model_folder(model), model.path)
     if getattr(config.get_text_config(), "layerdrop", 0):
         log.warn("The model's layerdrop is turned off: ranks that skip different layers cannot share their weights.")
         config.get_text_config().layerdrop = 0.0
     for key, value in () if dropout else config.get_text_config().to_dict().items():
-        if is_dropout_key(key, value):
+        if is_dropout_key(key, value) or (head is not None and key == "classifier_dropout"):
             setattr(config.get_text_config(), key, 0.0)
-    return describe((_encoder_class if masked else _model_class)(config, model.path), config)
+    if head is not None:
+        if model.text_only and config.get_text_config() is not config:
+            raise UserError("model.text_only does not apply to a classifier or a reward model. Leave it out.")
+        description = describe(classifier_class(config, model.path), config_with_head(config, head))
+    elif model.text_only and (text_class := text_model_class(config)) is not None:
+        description = describe(text_class, config.get_text_config())
+    elif model.text_only and config.get_text_config() is not config:
+        raise UserError(f"model.text_only: transformers has no class for the language model of {model.path} alone.")
+    else:
+        description = describe((encoder_class if masked else causal_class)(config, model.path), config)
+    if quantisation is not None:
+        found = description.candidates
+        linears = matrix_names(found, (path for path in quantisable_layers(found) if path not in found.experts))
+        unfused = description.family.dense_moe_block is not None
+        expected = quantisation.expecting(linears, matrix_names(found, found.experts), unfused)
+        description = with_quantisation(description, expected)
+    return description if model.vocab_size is None else with_vocabulary(description, model.vocab_size)
 
 
-def describe(model_class: Any, config: Any) -> ModelDescription:
+def text_model_class(config: Any) -> Any:
+    """Return the class that loads only the language model from a multimodal model's files, if there is one."""
+    text = config.get_text_config()
+    return None if text is config else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), None)
+
+
+def with_vocabulary(description: ModelDescription, size: int) -> ModelDescription:
+    """Describe the model with its embeddings and its head resized."""
+    if size == description.sizes.vocabulary:
+        return description
+    config = copy.deepcopy(description.config)
+    text = config.get_text_config()
+    if getattr(text, "vocab_size_per_layer_input", None) == text.vocab_size:  # Gemma 4 has a second table
+        text.vocab_size_per_layer_input = size
+    text.vocab_size = size
+    resized = with_quantisation(describe(description.model_class, config), description.candidates.quantisation)
+    return dataclasses.replace(resized, stored_vocabulary=description.stored_vocabulary or description.sizes.vocabulary)
+
+
+def with_quantisation(description: ModelDescription, quantisation: Quantisation | None) -> ModelDescription:
+    """Describe the model as a checkpoint that is quantised in this way."""
+    candidates = dataclasses.replace(description.candidates, quantisation=quantisation)
+    return dataclasses.replace(description, candidates=candidates)
+
+
+def untied(description: ModelDescription) -> ModelDescription:
+    """Describe the model with an output head of its own."""
+    config = copy.deepcopy(description.config)
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    candidates = dataclasses.replace(description.candidates, tied=False)
+    return dataclasses.replace(description, config=config, candidates=candidates)
+
+
+def describe(model_class: Any, config: Any, without_towers: bool = False) -> ModelDescription:
+    """Describe a model by building it on the meta device and inspecting its layers."""
     text = config.get_text_config()
     listed = text.model_type in FAMILIES and (text is config or _passes_text_through(config))
     if is_encoder(model_class, config):
         listed = config.model_type in LISTED_ENCODERS
     family = FAMILIES.get(text.model_type, Family())
-    model = build_skeleton(model_class, config, torch.float32)
+    model = build_skeleton(model_class, config, torch.float32, without_towers=without_towers)
     decoder = anatomy.decoder_path(model)
+    recurrent = dict(recurrent_layers(model.get_submodule(decoder)))
     attention = {
         name: part
         for name, part in model.named_modules()
@@ -120,21 +184,26 @@ def describe(model_class: Any, config: Any) -> ModelDescription:
         config=config,
         family=family,
         listed=listed,
-        sizes=_measure(model, family, found),
+        sizes=measure_sizes(model, family, found, list(attention.values()), list(recurrent.values())),
         candidates=found,
         block_kinds=anatomy.block_kinds(model.get_submodule(decoder)),
         attention_features=frozenset(name for name, present in features.items() if present),
         has_dropout=bool(dropouts),
-        plain_because=_fast_path_obstacle(model, listed, list(attention.values())),
+        plain_because=_fast_path_obstacle(model, listed, list(attention.values()), recurrent),
         unsplittable_because=f"no TP plan splits {unplanned[0]} by heads" if unplanned else None,
         rope_changes_after=_rope_threshold(text),
+        recurrent=tuple(recurrent.values()),
+        without_towers=without_towers,
     )
 
 
 def _passes_text_through(wrapper: Any) -> bool:
-    """A wrapper has its own output head, which need not scale or cap the logits as its language model's would."""
+    """Whether a multimodal model is known to compute on text what its language model does.
+
+    Its own output head need not scale or cap the logits as the language model's would. Gemma 4's is known to.
+    """
     rules = (getattr(wrapper.get_text_config(), key, None) for key in (LOGIT_MULTIPLIER, LOGIT_DIVISOR, LOGIT_CAP))
-    return wrapper.model_type in TEXT_WRAPPERS and not any(rules)
+    return wrapper.model_type in TEXT_WRAPPERS and (not any(rules) or wrapper.model_type.startswith("gemma4"))
 
 
 def is_dropout_key(key: str, value: Any) -> bool:
@@ -142,81 +211,37 @@ def is_dropout_key(key: str, value: Any) -> bool:
     return random and type(value) in (int, float) and not key.startswith(("classifier", "summary"))
 
 
-def _read_config(folder: Path, shown: str) -> Any:
-    file = folder / "config.json"
-    if not file.is_file():
-        adapter = " It holds an adapter: use lora.init_from." if (folder / "adapter_config.json").exists() else ""
-        raise UserError(f"model.path={shown} has no config.json, so it is not a transformers model.{adapter}")
-    try:
-        kind = json.loads(file.read_bytes()).get("model_type")
-        if kind not in transformers.CONFIG_MAPPING:
-            raise UserError(
-                f"model.path={shown} is of type {kind}, which transformers {transformers.__version__} does not "
-                "contain. ftkit runs no code from a model's repository; a newer transformers may have it."
-            )
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except UserError:
-        raise
-    except Exception as error:  # transformers validates configs with error classes of several libraries
-        raise UserError(f"Cannot read {file}: {error}") from error
-    method = (getattr(config, "quantization_config", None) or {}).get("quant_method", "an unknown method")
-    if getattr(config, "quantization_config", None):
-        if method != "mxfp4":
-            raise UserError(f"model.path={shown} is quantised with {method}. Use the model's unquantised release.")
-        del config.quantization_config  # its experts are widened as they are read
-    return config
-
-
-def _model_class(config: Any, shown: str) -> Any:
-    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    if config.get_text_config() is not config:
-        classes.reverse()  # the causal class may expect the text config alone
-    saved_as = config.architectures or ()
-    # An encoder such as BERT has a causal class too, in which each token would see its own label.
-    if not classes or config.is_encoder_decoder or masked_class(config):
-        advice = " Use recipe=lora_mlm_distributed." if masked_class(config) else ""
-        raise UserError(
-            f"model.path={shown} is a {config.model_type} model, which is not a causal language model.{advice}"
-        )
-    # The class that wrote the files decides the names in the adapter.
-    return next((candidate for candidate in classes if candidate.__name__ in saved_as), classes[0])
-
-
-def _encoder_class(config: Any, shown: str) -> Any:
-    if (found := masked_class(config)) is None:
-        raise UserError(
-            f"model.path={shown} is a {config.model_type} model, which is not a masked language model. "
-            "Choose one, such as model=modernbert_base."
-        )
-    return found
-
-
-def _fast_path_obstacle(model: Any, listed: bool, attention: list[nn.Module]) -> str | None:
+def _fast_path_obstacle(model: Any, listed: bool, attention: list[nn.Module], recurrent: Collection[str]) -> str | None:
+    """Return why the fast path cannot run this model, or None if it may try."""
     text, decoder = model.config.get_text_config(), model.get_submodule(anatomy.decoder_path(model))
     kinds = set(getattr(text, "layer_types", None) or ())
-    convolves = any(isinstance(part, nn.Conv1d) for part in decoder.modules())
-    if not attention or convolves:
-        return "it has layers that carry a state from token to token"
-    if others := sorted(kinds - set(ATTENTION_KINDS)):
+    convolving = {path.rpartition(".")[0] for path, part in decoder.named_modules() if isinstance(part, nn.Conv1d)}
+    if not attention or convolving - set(recurrent):
+        return "it has layers that carry a state from token to token, of a kind that ftkit does not know"
+    if others := sorted(kinds - {*ATTENTION_KINDS, *(_HYBRID_KINDS if recurrent else ())}):
         return f"it has layers of type {others[0]}"
     causal = all(getattr(each, "is_causal", True) for each in (text, *attention))
     if not causal and not is_encoder(type(model), model.config):
         return "it has attention layers that are not causal"
     if varying := sorted((text.per_layer_attributes or set()) - PER_LAYER_SIZES):
         return f"its {varying[0]} differs from layer to layer"
+    if is_classifier(type(model)) and not (text.model_type in ENCODER_HEADS or hasattr(model, "score")):
+        return "ftkit does not know how its head pools the tokens"
     if listed:
         return None
-    if not model._supports_attention_backend:
+    uses_registry = model._supports_attention_backend or getattr(decoder, "_supports_attention_backend", False)
+    if not (uses_registry or (recurrent and model._can_set_attn_implementation())):
         return "it does not use transformers' attention registry"
-    if text is not model.config:
-        return "it is a multimodal model of a family that ftkit does not list"
     if not isinstance(model.get_input_embeddings(), nn.Embedding) or not anatomy.decoder_path(model):
         return "its embeddings are no plain table"
-    return None if type(model.get_output_embeddings()) is nn.Linear else "its output head is no plain linear layer"
+    head = (
+        model.get_submodule(anatomy.output_path(model)) if is_classifier(type(model)) else model.get_output_embeddings()
+    )
+    return None if type(head) is nn.Linear else "its output head is no plain linear layer"
 
 
 def _rope_threshold(text: Any) -> int | None:
+    """Return the length past which RoPE depends on the longest sequence of the batch, if there is one."""
     rope = getattr(text, "rope_parameters", None) or {}
     for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
         if parameters.get("rope_type") == "longrope":
@@ -224,47 +249,3 @@ def _rope_threshold(text: Any) -> int | None:
         if parameters.get("rope_type") == "dynamic":
             return int(text.max_position_embeddings)
     return None
-
-
-def _measure(model: Any, family: Family, found: Candidates) -> Sizes:
-    def count(*modules: nn.Module) -> int:
-        return sum(parameter.numel() for parameter in nn.ModuleList(modules).parameters())
-
-    def by_layer(*keys: str, default: int) -> list[int]:
-        return [
-            next((value for key in keys if type(value := getattr(layer, key, None)) is int), default)
-            for layer in (text.per_layer_config if text.is_heterogeneous else [text])
-        ]
-
-    def number(*keys: str, default: int) -> int:
-        return max(by_layer(*keys, default=default))
-
-    text = model.config.get_text_config()
-    banks = [bank for _, bank in anatomy.fused_experts(model, family)]
-    hidden = number("hidden_size", "d_model", default=1)
-    heads, per_token = number("num_attention_heads", default=1), number("num_experts_per_tok", default=1)
-    shapes = [linear_shape(model.get_submodule(name)) for name in found.language]
-    routed = [tuple(matrix.shape[1:]) for bank in banks for matrix in (bank.gate_up_proj, bank.down_proj)]
-    experts = len(banks[0].down_proj) if banks else 0
-    layers = number("num_hidden_layers", default=1)
-    window = number("sliding_window", "attention_chunk_size", default=0) or None
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * layers
-    return Sizes(
-        parameters=count(model),
-        expert_parameters=count(*banks),
-        largest_block=max((count(model.get_submodule(path)) for path in anatomy.block_paths(model)), default=0),
-        embedding_parameters=count(model.get_input_embeddings(), model.get_output_embeddings()),
-        layers=layers,
-        hidden=hidden,
-        heads=heads,
-        kv_heads=math.gcd(*by_layer("num_key_value_heads", default=heads)),
-        head_size=number("head_dim", default=hidden // heads),
-        experts=experts,
-        experts_per_token=per_token,
-        projection_widths=sum(rows + columns for rows, columns in shapes + routed * per_token),
-        adapter_widths=sum(rows + columns for rows, columns in shapes + routed * experts),
-        matmul_parameters=sum(rows * columns for rows, columns in shapes + routed * per_token),
-        vocabulary=number("vocab_size", default=0),
-        window=window,
-        local_layers=sum(kind != "full_attention" for kind in kinds) if window else 0,
-    )

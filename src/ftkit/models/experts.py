@@ -1,19 +1,19 @@
 """Routed experts: each token runs through its own experts only, and LoRA never builds W + Δ."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from ftkit.adapters.lora import ExpertLora
-from ftkit.adapters.packed import PackedMatrix
+from ftkit.adapters.quantisation.formats import Format
+from ftkit.adapters.quantisation.matrix import Cut, QuantisedMatrix, Rows, dequantise
 from ftkit.config.schema import LoraConfig
-from ftkit.models.grouped_matmul import ALIGNMENT, group_ends, grouped_matmul, has_kernel, packed_grouped_matmul
+from ftkit.kernels.grouped_matmul import ALIGNMENT, group_ends, grouped_matmul, has_kernel, multiply_groups
+from ftkit.models.anatomy import expert_matrices
 from ftkit.runtime.device import to_device
 from ftkit.runtime.shards import local
-
-MATRICES = ("gate_up_proj", "down_proj")
 
 # From rows sorted by expert and the count for each expert, to the rows for this rank's experts, their counts on the
 # host, and the function that takes their results back.
@@ -25,7 +25,8 @@ class Experts(nn.Module):
 
     def __init__(self, path: str, bank: Any, lora: LoraConfig | None, scales_input: bool) -> None:
         super().__init__()
-        for name in (*MATRICES, *(f"{matrix}_bias" for matrix in MATRICES)):
+        self.path, self.matrices = path, expert_matrices(bank)
+        for name in (*self.matrices, *(f"{matrix}_bias" for matrix in self.matrices)):
             self.register_parameter(name, bank._parameters.pop(name, None))
         self.bank = bank  # now only the activation
         self.count = len(self.get_parameter("down_proj"))
@@ -33,11 +34,11 @@ class Experts(nn.Module):
         self.inputs_first = scales_input or bank.is_transposed  # [experts, in, out]
         self.dropout = lora.dropout if lora else 0.0
         self.dispatch: Dispatch | None = None
-        self.uses_kernel = False  # else a loop over the experts
-        self.packed = nn.ModuleDict()
+        self.uses_kernel = False  # else a batched matmul on padded groups
+        self.quantised = nn.ModuleDict()
         self.loras = nn.ModuleDict()
         # PEFT wraps the bank once for each matrix, so the first ends up inside the second.
-        for name, stored_as in zip(MATRICES, (f"{path}.base_layer", path), strict=True) if lora else ():
+        for name, stored_as in zip(self.matrices, (f"{path}.base_layer", path), strict=True) if lora else ():
             count, inputs, outputs = self._matrix(name).shape
             mirrored = self.inputs_first != getattr(bank, "is_transposed", False)
             self.loras[name] = ExpertLora(
@@ -45,15 +46,19 @@ class Experts(nn.Module):
             )
 
     def use_kernel_if_any(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.uses_kernel = all(has_kernel(device, dtype, self._matrix(name).shape) for name in MATRICES)
+        self.uses_kernel = all(has_kernel(device, dtype, self._matrix(name).shape) for name in self.matrices)
 
-    def pack(self) -> None:
-        """After placement and the choice of a kernel: hold the matrices in four bits."""
-        for name in MATRICES:
-            self.packed[name] = PackedMatrix(getattr(self, name), transposed=not self.inputs_first)
-            delattr(self, name)
+    def quantise(self, formats: Mapping[str, Format]) -> None:
+        """Replace each matrix that `formats` names with a `QuantisedMatrix`. Call it once the kernel is chosen."""
+        for name in self.matrices:
+            if (format := formats.get(tensor := f"{self.path}.{name}")) is not None:
+                weight = getattr(self, name)
+                cut = Cut([[Rows(tensor, 0, weight.shape[2 if format.transposed else 1])]])
+                self.quantised[name] = QuantisedMatrix(weight, format, cut, transposes=not self.inputs_first)
+                delattr(self, name)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Run each of [tokens, hidden] through its chosen experts, and return their weighted sum."""
         tokens, per_token = top_k_index.shape
         chosen, order = top_k_index.flatten().sort(stable=True)
         # Not bincount, which waits for the device to learn its own size.
@@ -74,9 +79,12 @@ class Experts(nn.Module):
         return unsorted.sum(1).to(hidden_states.dtype)
 
     def _run(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Run the experts' MLP on rows that are sorted by expert, `counts` of them for each."""
         given, counts = counts, counts if counts.device == rows.device else to_device(counts, rows.device)
         ends = group_ends(counts if self.uses_kernel else given, self.uses_kernel)
-        gate_up = self._project("gate_up_proj", rows, counts, ends)
+        gate_up = self._project(self.matrices[0], rows, counts, ends)
+        if self.matrices[0] == "up_proj":
+            return self._project("down_proj", self.bank.act_fn(gate_up), counts, ends)
         if self.scales_input:
             gate, up = gate_up.chunk(2, dim=-1)
             return self._project("down_proj", up * self.bank.act_fn(gate), counts, ends)
@@ -87,8 +95,10 @@ class Experts(nn.Module):
         return matrix if self.inputs_first else matrix.mT
 
     def _project(self, name: str, rows: Tensor, counts: Tensor, ends: Tensor) -> Tensor:
-        if name in self.packed:
-            output = packed_grouped_matmul(rows, cast(PackedMatrix, self.packed[name]), ends)
+        """Multiply each row by its expert's matrix `name`, and add the bias and LoRA."""
+        if name in self.quantised:
+            quantised = cast(QuantisedMatrix, self.quantised[name])
+            output = _QuantisedGroupedMatmul.apply(rows, quantised.values(), ends, *quantised.parts())
         else:
             output = grouped_matmul(rows, self._matrix(name), ends)
         if (bias := getattr(self, f"{name}_bias")) is not None:
@@ -97,11 +107,27 @@ class Experts(nn.Module):
         if name not in self.loras:
             return output
         lora = cast(ExpertLora, self.loras[name])
-        a, b = local(lora.A), local(lora.B)
+        a: Tensor = lora.A
+        b: Tensor = lora.B
         if spare := -a.shape[1] % ALIGNMENT:
             a, b = nn.functional.pad(a, (0, 0, 0, spare)), nn.functional.pad(b, (0, spare))
         low = grouped_matmul(nn.functional.dropout(rows, self.dropout, self.training), a.mT, ends)
         return output + grouped_matmul(low * lora.scale, b.mT, ends)
+
+
+class _QuantisedGroupedMatmul(torch.autograd.Function):
+    """A grouped matmul that keeps the codes of its quantised matrices, and dequantises them again for the gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, matrices: Tensor, ends: Tensor, *parts: Any) -> Tensor:
+        codes, scales, ctx.decoding = parts
+        ctx.save_for_backward(codes, scales, ends)
+        return multiply_groups(rows, matrices, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        codes, scales, ends = ctx.saved_tensors
+        return multiply_groups(grad, dequantise(codes, scales, grad, *ctx.decoding).mT, ends), *[None] * 5
 
 
 class SparseMoe(nn.Module):

@@ -1,5 +1,7 @@
 """The two ends of the model: token embeddings and the output head, each rank holding a slice of the vocabulary."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -7,12 +9,11 @@ from torch import Tensor, nn
 
 from ftkit.adapters import dora
 from ftkit.adapters.lora import Lora, TokenRows
+from ftkit.kernels.log_sum_exp import LogitRule, log_sum_exp_of_others
+from ftkit.kernels.trained_head import Columns, Inputs, logits_of, others_and_own
 from ftkit.models.families import LOGIT_CAP, LOGIT_DIVISOR, LOGIT_MULTIPLIER
-from ftkit.models.learning_head import Columns, Inputs, logits_of, others_and_own
-from ftkit.models.log_sum_exp import LogitRule, log_sum_exp_of_others
 from ftkit.runtime.collectives import Group
 from ftkit.runtime.device import matmul_dtype
-from ftkit.runtime.shards import local
 
 
 class VocabularyTable(nn.Module):
@@ -29,13 +30,13 @@ class VocabularyTable(nn.Module):
         self.register_buffer("trained_ids", torch.tensor(trained.ids if trained else (), dtype=torch.long), False)
 
     def local_rows(self) -> tuple[Tensor, int]:
-        """This rank's rows, and the id of the first."""
-        rows = local(self.weight)
+        """Return this rank's rows, and the id of the first."""
+        rows = self.weight
         first = self.split_over.rank * -(-self.size // self.split_over.size)
         return rows[: max(0, self.size - first)], first
 
     def find(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's place among this rank's rows, and whether it is really there."""
+        """Return each id's place among this rank's rows, and whether it is really there."""
         rows, first = self.local_rows()
         here = (ids >= first) & (ids < first + len(rows))
         if self.trained is not None:
@@ -44,7 +45,7 @@ class VocabularyTable(nn.Module):
 
 
 class TokenEmbedding(VocabularyTable):
-    """Under TP it takes all the tokens and returns this rank's slice of them."""
+    """The token embeddings, with any trained rows and LoRA. Under TP it returns this rank's slice of the tokens."""
 
     def __init__(self, embedding: Any, trained: TokenRows | None, lora: Lora | None = None) -> None:
         super().__init__(embedding.weight, trained, lora)
@@ -54,33 +55,32 @@ class TokenEmbedding(VocabularyTable):
 
     def forward(self, input_ids: Tensor) -> Tensor:
         if self.trained is None and self.split_over.size == 1:
-            embedded = nn.functional.embedding(input_ids, local(self.weight), self.padding_idx)
+            embedded = nn.functional.embedding(input_ids, self.weight, self.padding_idx)
         else:
             places, here = self.find(input_ids)
-            embedded = nn.functional.embedding(places, local(self.weight), self._local_padding())
-            embedded = self.split_over.sum_and_split(embedded.masked_fill(~here[..., None], 0), dim=-2)
+            embedded = nn.functional.embedding(places, self.weight, self._local_padding())
+            embedded = self.split_over.reduce_scatter(embedded.masked_fill(~here[..., None], 0), dim=-2)
         own_ids = input_ids.chunk(self.split_over.size, dim=-1)[self.split_over.rank]
         if self.trained is not None:
-            embedded = embedded + (own_ids[..., None] == self.trained_ids).to(embedded.dtype) @ local(self.trained.rows)
+            embedded = embedded + (own_ids[..., None] == self.trained_ids).to(embedded.dtype) @ self.trained.rows
         if (lora := self.lora) is not None:
-            low = nn.functional.embedding(own_ids, local(lora.A).t(), self.padding_idx)
-            embedded = embedded + lora.scale * low @ local(lora.B).t()
+            low = nn.functional.embedding(own_ids, lora.A.t(), self.padding_idx)
+            embedded = embedded + lora.scale * low @ lora.B.t()
             if lora.magnitude is not None:
-                lengths = self._lengths(lora)
-                growth = dora.growth(dora.on_device(lora.magnitude, lengths.device), lengths)
+                growth = dora.growth(lora.magnitude, self._lengths(lora))
                 embedded = torch.addcmul(embedded, embedded, growth.to(embedded.dtype))
         return embedded if self.scale == 1 else embedded * self.scale
 
-    def start_magnitudes(self) -> None:
-        """While the weight is gathered."""
+    def starting_magnitudes(self) -> Iterator[tuple[Lora, Tensor]]:
+        """Yield the DoRA adapter, if there is one, with the norms of the table's columns."""
         if self.lora is not None:
-            local(cast(Tensor, self.lora.magnitude)).copy_(self._lengths(self.lora))
+            yield self.lora, self._lengths(self.lora)
 
     def _lengths(self, lora: Lora) -> Tensor:
-        """Of the table's columns, which are its outputs."""
+        """Return the norms of the table's columns, which are its outputs."""
         rows, first = self.local_rows()
-        a = local(lora.A)[:, first : first + len(rows)]
-        return dora.row_lengths(rows.t(), a, local(lora.B), lora.scale, self.split_over)
+        a = lora.A[:, first : first + len(rows)]
+        return dora.row_lengths(rows.t(), a, lora.B, lora.scale, self.split_over)
 
     def _local_padding(self) -> int | None:
         rows, first = self.local_rows()
@@ -89,7 +89,7 @@ class TokenEmbedding(VocabularyTable):
 
 
 class OutputHead(VocabularyTable):
-    """Log-probabilities of given tokens. The logits of the whole vocabulary never exist."""
+    """The output layer, fused with the loss. In training, the logits of the whole vocabulary never exist."""
 
     def __init__(
         self, head: Any, trained: TokenRows | None, config: Any, lora: Lora | None = None, dropout: float = 0.0
@@ -98,15 +98,17 @@ class OutputHead(VocabularyTable):
         self.bias, self.dropout = head.bias, dropout
         scale = (getattr(config, LOGIT_MULTIPLIER, None) or 1.0) / (getattr(config, LOGIT_DIVISOR, None) or 1.0)
         self.rule = LogitRule(scale, getattr(config, LOGIT_CAP, None))
+        self.compiles = False  # whether the softmax runs as compiled kernels
 
     @property
     def learns(self) -> bool:
         return self.lora is not None or self.weight.requires_grad
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
-        """[n, hidden] and [n] to [n] in float32. Under TP every rank gives and gets all n.
+        """Return the log-probabilities [n] of `labels` [n] after `hidden` [n, hidden_size], in float32.
 
-        A model that calls its head itself gives no labels, and gets `hidden` back in the place of its logits.
+        Under TP every rank gives and gets all n. A model that calls its head itself gives no labels, and gets `hidden`
+        back in the place of its logits.
         """
         if labels is None:
             return hidden
@@ -116,7 +118,7 @@ class OutputHead(VocabularyTable):
             shares = others_and_own(*self._operands(hidden), torch.where(here, places, -1), self.rule)
         else:
             shares = self._frozen_others_and_own(hidden, places, here)
-        others, own = self.split_over.gather(shares[None]).unbind(1)
+        others, own = self.split_over.all_gather(shares[None]).unbind(1)
         own = own.sum(0)
         if self.trained is not None:
             logits = self._trained_logits(hidden, self.trained)
@@ -126,13 +128,23 @@ class OutputHead(VocabularyTable):
         # Setting the label against the rest keeps the gradient exact where its probability is near 1.
         return nn.functional.logsigmoid(own - others.logsumexp(0))
 
+    @contextlib.contextmanager
+    def at_temperature(self, temperature: float) -> Iterator[None]:
+        """Divide the logits by `temperature` inside the block. It folds into their scale and their cap."""
+        rule = self.rule
+        self.rule = LogitRule(rule.scale / temperature, None if rule.cap is None else rule.cap / temperature)
+        try:
+            yield
+        finally:
+            self.rule = rule
+
     def local_logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """For a few tokens: this rank's logits in float32, and the id of each column. Others' columns are -inf."""
+        """Return this rank's float32 logits for a few tokens, and each column's id. Other ranks' columns are -inf."""
         rows, first = self.local_rows()
         dtype, ids = matmul_dtype(rows), torch.arange(first, first + len(rows), device=hidden.device)
         if self.learns:
             return logits_of(*self._operands(hidden), self.rule), ids
-        bias = None if self.bias is None else local(self.bias)[: len(rows)].to(dtype)
+        bias = None if self.bias is None else self.bias[: len(rows)].to(dtype)
         logits = self.rule.apply(nn.functional.linear(hidden.to(dtype), rows.to(dtype), bias).float())
         if self.trained is None:
             return logits, ids
@@ -140,50 +152,68 @@ class OutputHead(VocabularyTable):
         elsewhere = torch.cat([~self.find(ids)[1], torch.full_like(self.trained_ids, self.split_over.rank).bool()])
         return torch.cat([logits, trained], 1).masked_fill(elsewhere, -torch.inf), torch.cat([ids, self.trained_ids])
 
-    def start_magnitudes(self) -> None:
-        """While the weight is gathered."""
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return the float32 logits of the whole vocabulary for a few tokens, by token id, on every TP rank."""
+        logits, ids = self.local_logits(hidden)
+        own = logits[:, : len(ids) - len(self.trained_ids)]
+        if self.split_over.size > 1:
+            width = -(-self.size // self.split_over.size)
+            own = self.split_over.all_gather(nn.functional.pad(own, (0, width - own.shape[1])), 1)[:, : self.size]
+        if self.trained is None:
+            return own
+        whole = nn.functional.pad(own, (0, max(0, max(self.trained.ids) + 1 - self.size)), value=-torch.inf)
+        return whole.index_copy(1, self.trained_ids, self._trained_logits(hidden, self.trained))
+
+    def starting_magnitudes(self) -> Iterator[tuple[Lora, Tensor]]:
+        """Yield the DoRA adapter, if there is one, with the norms of the whole head's rows."""
         if self.lora is not None:
             rows, first = self.local_rows()
             whole = rows.new_zeros(self.size, dtype=torch.float32)
             whole[first : first + len(rows)] = self._lengths(self.lora)
-            local(cast(Tensor, self.lora.magnitude)).copy_(self.split_over.sum(whole))
+            yield self.lora, self.split_over.all_reduce(whole)
 
     def _trained_logits(self, hidden: Tensor, trained: TokenRows) -> Tensor:
-        """A token keeps its frozen bias. A new one has the mean, which `resize_token_embeddings` gives it too."""
-        logits = hidden.float() @ local(trained.rows).float().t()
+        """Return the logits of the tokens whose rows are trained.
+
+        A token keeps its frozen bias. A new one has the mean, which `resize_token_embeddings` gives it too.
+        """
+        logits = hidden.float() @ trained.rows.float().t()
         if self.bias is None:
             return self.rule.apply(logits)
         rows, first = self.local_rows()
-        bias, places = local(self.bias).float(), self.trained_ids - first
+        bias, places = self.bias.float(), self.trained_ids - first
         stored = bias[places.clamp(0, len(bias) - 1)] * ((places >= 0) & (places < len(rows)))
         shares = torch.where(self.trained_ids < self.size, stored, bias[: len(rows)].sum() / self.size)
-        return self.rule.apply(logits + self.split_over.sum(shares))
+        return self.rule.apply(logits + self.split_over.all_reduce(shares))
 
     def _frozen_others_and_own(self, hidden: Tensor, places: Tensor, here: Tensor) -> Tensor:
+        """Return [2, n] for this rank's rows: the log-sum-exp of all logits but the label's, and the label's logit."""
         rows, first = self.local_rows()
-        bias = None if self.bias is None else local(self.bias)
-        replaced = [token - first for token in (self.trained.ids if self.trained else ())]
-        others = log_sum_exp_of_others(hidden, rows, bias, torch.where(here, places, -1), replaced, self.rule)
-        own = _RowProducts.apply(hidden, local(self.weight), places) + (0 if bias is None else bias[places])
+        bias = None if self.bias is None else self.bias
+        replaced = None
+        if self.trained is not None:
+            everywhere = here.new_zeros(max(self.size, max(self.trained.ids) + 1))
+            replaced = everywhere.index_fill_(0, self.trained_ids, True)[first : first + len(rows)]
+        label_rows = torch.where(here, places, -1)
+        others = log_sum_exp_of_others(hidden, rows, bias, label_rows, replaced, self.rule, self.compiles)
+        own = _RowProducts.apply(hidden, self.weight, places) + (0 if bias is None else bias[places])
         return torch.stack([others, self.rule.apply(own).masked_fill(~here, 0)])
 
     def _operands(self, hidden: Tensor) -> tuple[Inputs, Columns]:
+        """Return the inputs and the weights of a head that learns, as its kernel takes them."""
         rows, first = self.local_rows()
-        hidden, bias = hidden.float(), None if self.bias is None else local(self.bias)[: len(rows)]
+        hidden, bias = hidden.float(), None if self.bias is None else self.bias[: len(rows)]
         if (lora := self.lora) is None:
             return Inputs(hidden), Columns(rows, bias)
         own = slice(first, first + len(rows))
         dropped = nn.functional.dropout(hidden, self.dropout) if self.dropout and self.training else None
-        low = lora.scale * (hidden if dropped is None else dropped) @ local(lora.A).float().t()
-        growth = None
-        if lora.magnitude is not None:
-            lengths = self._lengths(lora)
-            growth = dora.growth(dora.on_device(lora.magnitude, lengths.device)[own], lengths)
-        return Inputs(hidden, dropped, low), Columns(rows, bias, local(lora.B)[own], growth)
+        low = lora.scale * (hidden if dropped is None else dropped) @ lora.A.float().t()
+        growth = None if lora.magnitude is None else dora.growth(lora.magnitude[own], self._lengths(lora))
+        return Inputs(hidden, dropped, low), Columns(rows, bias, lora.B[own], growth)
 
     def _lengths(self, lora: Lora) -> Tensor:
         rows, first = self.local_rows()
-        return dora.row_lengths(rows, local(lora.A), local(lora.B)[first : first + len(rows)], lora.scale, Group())
+        return dora.row_lengths(rows, lora.A, lora.B[first : first + len(rows)], lora.scale, Group())
 
 
 class _RowProducts(torch.autograd.Function):

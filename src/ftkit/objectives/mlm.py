@@ -1,13 +1,16 @@
 """Masked language modelling: the mean negative log-probability of a step's hidden tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ftkit.config.objectives import MlmConfig
+from ftkit.config.schema import Config
 from ftkit.data.example import IGNORED, MASK_LATER, Example
+from ftkit.data.prepare import Data
 from ftkit.errors import UserError
+from ftkit.objectives.context import Setup
 from ftkit.objectives.sft import NextTokenLoss
 from ftkit.runtime.seeds import derive_seed
 
@@ -16,12 +19,29 @@ _MASKED, _RANDOM = 0.8, 0.1
 
 
 class MaskedTokenLoss(NextTokenLoss):
-    """The loss is the same sum over the labels. Which token's output predicts a label is the packing's matter."""
+    """The cross-entropy of a masked language model, as a mean over the tokens that a step hides.
 
-    def __init__(self, config: MlmConfig, tokenizer: Any, seed: int) -> None:
-        self.probability, self.seed = config.mask_probability, seed
-        self.mask_token = getattr(tokenizer, "mask_token_id", None)
-        self.vocabulary = 0 if tokenizer is None else len(tokenizer)
+    `loss` is the causal model's. The packing decides that a label is predicted from its own position.
+    """
+
+    config_sections = ("mlm",)
+    opens_with_model = False
+
+    @classmethod
+    def check(cls, setup: Setup) -> None:
+        if not setup.description.bidirectional:
+            raise UserError(f'{cls.__name__} needs an encoder. Give its recipe data="masked".')
+
+    @classmethod
+    def check_data(cls, setup: Setup, data: Data) -> None:
+        MaskedTokenLoss(setup).masked(data.train[0], epoch=0, row=0)  # it refuses a tokenizer that cannot mask
+
+    def __init__(self, context: Setup | MlmConfig, tokenizer: Any = None, seed: int = 0) -> None:
+        if isinstance(context, MlmConfig):  # from `ftkit eval`
+            context = Setup(Config(mlm=context, seed=seed), context, tokenizer, cast(Any, None))
+        self.probability, self.seed = context.config.mlm.mask_probability, context.config.seed
+        self.mask_token = getattr(context.tokenizer, "mask_token_id", None)
+        self.vocabulary = 0 if context.tokenizer is None else len(context.tokenizer)
 
     def open_step(self, examples: Mapping[int, Example], epoch: int | None) -> Mapping[int, Example]:
         return {row: self.masked(example, epoch, row) for row, example in examples.items()}
@@ -30,7 +50,7 @@ class MaskedTokenLoss(NextTokenLoss):
         return sum(int((example.labels != IGNORED).sum()) for example in examples)
 
     def masked(self, example: Example, epoch: int | None, row: int) -> Example:
-        """A row that brings its own labels stays as it is."""
+        """Hide some of an example's tokens, chosen by the seed, the epoch and the row. One with labels is kept."""
         if not len(maskable := np.flatnonzero(example.labels == MASK_LATER)):
             return example
         if self.mask_token is None:

@@ -1,1 +1,1 @@
-"""One parallelism layer for base weights and adapters."""
+"""Placing a model on the ranks: FSDP, tensor, context and expert parallelism, the trainable state, and compile."""

@@ -1,11 +1,13 @@
-"""Buffers reach a device by copying."""
+"""Moving a meta-device model's buffers to the device, and allocating its parameters there."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 
 def copy_buffers(model: nn.Module, device: torch.device) -> None:
-    """They keep their values and dtype, their persistence, and any sharing between modules.
+    """Copy every buffer to the device, keeping its values, dtype and persistence, and any sharing between modules.
 
     FSDP2 would move them by assigning to `.data`, which fails between the tensor types of different back ends.
     """
@@ -16,12 +18,9 @@ def copy_buffers(model: nn.Module, device: torch.device) -> None:
         _set_buffer(model, path, copies[buffer])
 
 
-def allocate_parameters(model: nn.Module, device: torch.device) -> None:
-    """`to_empty`, which would also wipe the buffers, for the parameters alone."""
-    buffers = dict(model.named_buffers(remove_duplicate=False))
-    model.to_empty(device=device)
-    for path, buffer in buffers.items():
-        _set_buffer(model, path, buffer)
+def allocate_parameters(model: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
+    """Allocate the parameters that are still on the meta device, as `to_empty` does, but leave the buffers alone."""
+    model._apply(lambda each: torch.empty_like(each, device=device_of(each)) if each.is_meta else each)
 
 
 def _set_buffer(model: nn.Module, path: str, buffer: Tensor) -> None:

@@ -1,109 +1,106 @@
-"""FSDP2 over what TP and EP leave on each rank."""
+"""FSDP2 for the frozen weights that are sharded or offloaded. It holds nothing that is trained.
 
-from collections.abc import Collection, Iterator, Sequence
+So it all-gathers weights, and never reduce-scatters a gradient. `trainable.py` reduces those.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import Shard
 
-from ftkit.adapters.lora import Lora
-from ftkit.adapters.packed import PackedMatrix
-from ftkit.adapters.projection import Projection
 from ftkit.models.experts import Experts
-from ftkit.models.vocabulary import VocabularyTable
 from ftkit.parallel.mesh import Meshes
 from ftkit.plan.plan import Plan
 from ftkit.runtime.shards import local
 
 
-def shard(
-    root: nn.Module, units: Sequence[nn.Module], plan: Plan, meshes: Meshes, casting: Collection[nn.Module] = ()
-) -> None:
-    """`units` are gathered one at a time, inner ones first; `root` takes every parameter that is left.
+def sharded_parameters(units: Sequence[nn.Module], plan: Plan) -> set[nn.Parameter]:
+    """Return the frozen weights of the blocks and towers in `units` that the plan shards or offloads.
 
-    The units in `casting` bring their inputs to the dtype that they compute in.
+    What lies outside the units, such as the embeddings and the head, would be gathered throughout a step anyway.
+    """
+    dense, experts = plan.layout.gathers(plan.keep_gathered)
+    routed = {
+        each for unit in units for experts_module in _expert_modules(unit) for each in experts_module.parameters()
+    }
+    frozen = (each for unit in units for each in unit.parameters() if not each.requires_grad)
+    return {each for each in frozen if (experts if each in routed else dense)}
+
+
+def shard(root: nn.Module, units: Sequence[nn.Module], resident: set[nn.Parameter], plan: Plan, meshes: Meshes) -> None:
+    """Apply `fully_shard` to every parameter but those in `resident`.
+
+    `units` are the modules that are gathered one at a time, inner ones first. Under TP or EP, the experts are units of
+    their own, on another mesh.
     """
     pinned = meshes.fsdp.device_type != "cpu"
     offload = CPUOffloadPolicy(pin_memory=pinned) if plan.layout.cpu_offload else OffloadPolicy()
-    ignored = _replicate_magnitudes(root, meshes)
-    if plan.fast and not plan.layout.cpu_offload:  # on the plain path, a model may read a `weight` itself
-        ignored |= _place_unsharded_weights(root, meshes)
-    banks = [module for module in root.modules() if isinstance(module, Experts)]
-    own_mesh = meshes.expert_fsdp is not None
-    by_expert = {each for bank in banks for each in bank.parameters() if own_mesh or not each.requires_grad}
+    expert_modules = list(_expert_modules(root))
+    routed = {each for experts_module in expert_modules for each in experts_module.parameters()}
+    left = set(root.parameters()) - resident
 
-    def wrap(module: Any, mesh: DeviceMesh, reshard: bool) -> None:
-        # Adapters are kept, and their gradients added up, in float32. They compute in the base's dtype.
-        precision = MixedPrecisionPolicy(plan.dtype, reduce_dtype=torch.float32, cast_forward_inputs=module in casting)
+    def wrap(module: Any, mesh: DeviceMesh) -> None:
+        left.difference_update(module.parameters())
         fully_shard(
             module,
             mesh=mesh,
-            reshard_after_forward=reshard,
-            shard_placement_fn=lambda each: _even_axis(each, mesh.size(-1)) if each in by_expert else None,
-            mp_policy=precision,
+            reshard_after_forward=True,
+            shard_placement_fn=lambda each: _even_axis(each, mesh.size(-1)) if each in routed else None,
             offload_policy=offload,
-            ignored_params=ignored,
+            ignored_params=resident,
         )
-        # Each rank's loss is already divided by the step's global count, so gradients are added, not averaged.
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)
 
-    if meshes.expert_fsdp is not None:
-        for experts in banks:
-            wrap(experts, meshes.expert_fsdp, not plan.keep_gathered)
-    for unit in units:
-        wrap(unit, meshes.fsdp, not plan.keep_gathered)
-    wrap(root, meshes.fsdp, False)
-
-
-def _replicate_magnitudes(root: nn.Module, meshes: Meshes) -> set[nn.Parameter]:
-    """DoRA's magnitudes stay whole and in float32 on each rank. FSDP would round away most of what they learn."""
-    placed = set()
-    for lora in root.modules():
-        if isinstance(lora, Lora) and lora.magnitude is not None:
-            whole = DTensor.from_local(lora.magnitude.detach(), meshes.dense, [Replicate()] * meshes.dense.ndim)
-            lora.magnitude = nn.Parameter(whole)
-            placed.add(lora.magnitude)
-    return placed
+    if not left:
+        return
+    own_mesh = (
+        []
+        if meshes.expert_fsdp is None
+        else [(experts_module, meshes.expert_fsdp) for experts_module in expert_modules]
+    )
+    for module, mesh in [*own_mesh, *((unit, meshes.fsdp) for unit in units)]:
+        if not left.isdisjoint(module.parameters()):
+            wrap(module, mesh)
+    wrap(root, meshes.fsdp)  # it holds no weights, but the units share its streams and its order of gathering
+    for method in ("decode", "call_model", "idle"):  # the root's other ways into the units
+        register_fsdp_forward_method(root, method)
 
 
-def _place_unsharded_weights(root: nn.Module, meshes: Meshes) -> set[nn.Parameter]:
-    """Over one rank, FSDP would copy each frozen matrix for every pass. Our own layers can read it where it lies."""
-    placed: dict[nn.Parameter, nn.Parameter] = {}  # tied weights stay tied
-    for module in root.modules():
-        apart = isinstance(module, Experts) and meshes.experts is not None
-        mesh, sharding = (meshes.experts, meshes.expert_fsdp) if apart else (meshes.dense, meshes.fsdp)
-        assert mesh is not None and sharding is not None
-        if sharding.size(-1) > 1 or not isinstance(module, Projection | Experts | VocabularyTable):
-            continue
-        for holder in [module, *(each for each in module.modules() if isinstance(each, PackedMatrix))]:
-            for name, weight in list(holder.named_parameters(recurse=False)):
-                if not weight.requires_grad:
-                    inner = weight.placements if isinstance(weight, DTensor) else ()
-                    whole = DTensor.from_local(local(weight), mesh, [*[Replicate()] * (mesh.ndim - len(inner)), *inner])
-                    setattr(holder, name, placed.setdefault(weight, nn.Parameter(whole, requires_grad=False)))
-    return set(placed.values())
+def prefetch_in_order(blocks: Sequence[nn.Module]) -> None:
+    """Have each block start gathering the next one's weights before it computes.
+
+    By itself, FSDP2 overlaps the two only while the host runs ahead of the device, and expert layers make it wait.
+    """
+    for current, following in itertools.pairwise(map(_units_of, blocks)):
+        if current:
+            current[0].set_modules_to_forward_prefetch(following)
+
+
+def _units_of(block: nn.Module) -> list[FSDPModule]:
+    return [module for module in block.modules() if isinstance(module, FSDPModule)]
+
+
+def _expert_modules(module: nn.Module) -> Iterator[Experts]:
+    return (each for each in module.modules() if isinstance(each, Experts))
 
 
 def _even_axis(parameter: nn.Parameter, ranks: int) -> Shard:
-    """With fewer experts than ranks, cutting by expert would pad every rank to a whole one."""
+    """Choose the axis to shard experts' weights on. With fewer experts than ranks, axis 0 would need padding."""
     count, rows = local(parameter).shape[:2]
     return Shard(1 if count % ranks and rows % ranks == 0 else 0)
 
 
-def prime(units: Sequence[nn.Module]) -> None:
-    """FSDP2 cannot accumulate gradients past a unit that was never gathered, such as a tower on a text-only run."""
-    for unit in units:
-        if isinstance(unit, FSDPModule):
-            unit.unshard()
-            unit.reshard()
-
-
 def gathered_in_turn(module: nn.Module) -> Iterator[nn.Module]:
-    """Every module, each while its weights are gathered. Every rank must go through all of them."""
+    """Yield every module, each while its weights are gathered. Every rank must go through all of them."""
     if isinstance(module, FSDPModule):
         module.unshard()
     yield module
@@ -111,16 +108,3 @@ def gathered_in_turn(module: nn.Module) -> Iterator[nn.Module]:
         yield from gathered_in_turn(child)
     if isinstance(module, FSDPModule):
         module.reshard()
-
-
-def begin_micro_batch(root: Any, *, last: bool, keep_gathered: bool) -> None:
-    """Gradients are reduced once a step, in its last backward pass."""
-    root.set_requires_gradient_sync(last)
-    root.set_reshard_after_backward(last or not keep_gathered)
-
-
-def reshard(root: nn.Module) -> None:
-    """A forward pass with no backward leaves weights gathered, and the next one would use them stale."""
-    for module in root.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()

@@ -1,4 +1,4 @@
-"""Activation checkpointing for any module."""
+"""Activation checkpointing (gradient checkpointing) for any module."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ftkit.models.anatomy import block_paths
+from ftkit.parallel.offloading import ActivationOffloader
 from ftkit.parallel.selective import selective_contexts
 from ftkit.runtime import log
 
@@ -30,8 +32,9 @@ def enable_activation_checkpointing(
         raise ValueError(f"mode must be full, selective or offload, not {mode!r}")
     if reentrant and mode == "selective":
         raise ValueError("selective checkpointing cannot be reentrant")
+    offloader = ActivationOffloader() if mode == "offload" else None
     for block in [model.get_submodule(path) for path in block_paths(model)] if blocks is None else blocks:
-        block.forward = partial(_recomputed, block.forward, mode, reentrant)
+        block.forward = partial(_recomputed, block.forward, mode, reentrant, offloader)
     if not require_embedding_gradients(model):
         log.warn(
             f"{type(model).__name__} has no embeddings that ftkit can find. With reentrant checkpointing, adapters get "
@@ -40,7 +43,15 @@ def enable_activation_checkpointing(
         )
 
 
-def _recomputed(forward: Callable[..., Any], mode: str, reentrant: bool, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(
+    forward: Callable[..., Any],
+    mode: str,
+    reentrant: bool,
+    offloader: ActivationOffloader | None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Call a block's `forward` under `torch.utils.checkpoint`, if gradients are enabled."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Checkpointing tracks positional tensors only.
@@ -51,18 +62,12 @@ def _recomputed(forward: Callable[..., Any], mode: str, reentrant: bool, *args: 
         return forward(*values[:count], **kwargs, **dict(zip(named, values[count:], strict=True)))
 
     options: dict[str, Any] = {"context_fn": selective_contexts} if mode == "selective" else {}
-    offload = torch.autograd.graph.saved_tensors_hooks(_to_host, lambda kept: kept[0].to(kept[1], non_blocking=True))
-    with offload if mode == "offload" else contextlib.nullcontext():
+    with saved_tensors_hooks(offloader.pack, offloader.unpack) if offloader else contextlib.nullcontext():
         return checkpoint(run, *inputs, use_reentrant=reentrant, **options)
 
 
-def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    """torch's `save_on_cpu` waits for the device at each copy. This one is ordered by the stream alone."""
-    return tensor.detach().to("cpu", non_blocking=True), tensor.device
-
-
 def require_embedding_gradients(model: nn.Module) -> bool:
-    """Make every embedding's output require a gradient, though its weights are frozen. False if there is none."""
+    """Make every embedding's output require a gradient, though its weights are frozen. Return whether there is one."""
     embeddings = dict.fromkeys(_embeddings(model))
     for embedding in embeddings:
         if _with_gradient not in embedding._forward_hooks.values():
@@ -71,6 +76,7 @@ def require_embedding_gradients(model: nn.Module) -> bool:
 
 
 def _embeddings(model: nn.Module) -> Iterator[nn.Module]:
+    """Yield the modules that turn a model's inputs into hidden states. Some come twice."""
     for path, module in model.named_modules():
         named_so = "embed" in path.rpartition(".")[2] or "embed" in type(module).__name__.lower()
         # Patch and audio embeddings are convolutions that no getter returns. A rotary one has nothing to learn from.
@@ -82,6 +88,8 @@ def _embeddings(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _with_gradient(_: nn.Module, __: Any, output: Any) -> Any:
+    """A forward hook that makes a module's floating-point outputs require a gradient."""
+
     def tracked(tensor: Tensor) -> Tensor:
         if tensor.requires_grad or not tensor.is_floating_point():
             return tensor

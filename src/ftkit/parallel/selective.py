@@ -16,7 +16,7 @@ _KEPT = frozenset({"ftkit::project", "ftkit::multiply_groups", "aten::mm", "aten
 
 
 def selective_contexts() -> tuple[TorchDispatchMode, TorchDispatchMode]:
-    """For the forward pass, and for its repetition."""
+    """Return the contexts for the forward pass and for its recomputation, as `checkpoint`'s `context_fn` does."""
     results: deque[Any] = deque()
     return _Keep(results), _Replay(results)
 
@@ -26,6 +26,8 @@ def _storages(value: Any) -> set[int]:
 
 
 class _Keep(TorchDispatchMode):
+    """In the forward pass, appends the result of each matmul to `results`."""
+
     def __init__(self, results: deque[Any]) -> None:
         super().__init__()
         self.results = results
@@ -42,6 +44,8 @@ class _Keep(TorchDispatchMode):
 
 
 class _Replay(TorchDispatchMode):
+    """In the recomputation, returns the kept results in place of running the matmuls."""
+
     def __init__(self, results: deque[Any]) -> None:
         super().__init__()
         self.results = results

@@ -11,10 +11,12 @@ from ftkit.adapters.projection import Projection
 from ftkit.errors import UserError
 from ftkit.models.anatomy import inside
 from ftkit.models.experts import Experts
+from ftkit.parallel.trainable import Trainable
 from ftkit.runtime import log
 
 
 def verify_model(model: nn.Module, device: torch.device) -> None:
+    """Raise unless every parameter is an allocated DTensor, only adapters train, and buffers are on the device."""
     trained = {parameter for _, parameter in trainable_parameters(model)}
     for name, parameter in model.named_parameters():
         if not isinstance(parameter, DTensor):
@@ -31,12 +33,15 @@ def verify_model(model: nn.Module, device: torch.device) -> None:
             raise RuntimeError(f"the buffer {name} is on {buffer.device}, not {device}")
 
 
-def verify_gradients(model: nn.Module, off_the_path: Sequence[str]) -> None:
-    """After a backward pass. Adapters inside the modules `off_the_path` may have been passed by."""
+def verify_gradients(trainable: Trainable, optional_modules: Sequence[str]) -> None:
+    """After a backward pass, warn of adapters that got no gradient, and refuse the run if none got one.
+
+    Adapters inside `optional_modules`, such as a vision tower on a step without images, are not checked.
+    """
     reached = {
-        name: parameter.grad is not None
-        for name, parameter in trainable_parameters(model)
-        if not any(inside(name, path) for path in off_the_path)
+        name: trainable.has_gradient(name)
+        for name in trainable.parameters
+        if not any(inside(name, path) for path in optional_modules)
     }
     if not (missed := [name for name in reached if not reached[name]]):
         return

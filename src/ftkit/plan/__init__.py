@@ -1,1 +1,1 @@
-"""Config, model description and world in; a `Plan` out. Every `auto` and every refusal is settled here."""
+"""Planning: from the config, the model, the data's lengths and the ranks to a `Plan`, with every `auto` resolved."""

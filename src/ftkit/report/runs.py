@@ -1,4 +1,4 @@
-"""Finding runs, and reading as much as there is of each."""
+"""Find runs' folders, and read their metrics, config and samples. A run may be unfinished or partly damaged."""
 
 import json
 import math
@@ -14,30 +14,37 @@ from typing import Any
 import yaml
 
 from ftkit.errors import UserError
-from ftkit.train.watching.lines import METRICS_FILE, Line, parse_line, read_samples
+from ftkit.train.tracking.lines import METRICS_FILE, Line, parse_line, read_samples
 
-_DEPTH = 3  # of the search below a folder that is no run
-_LARGEST = 1e100  # sums of such values stay finite
+ANSWERS_FILE = "answers.jsonl"
+_SEARCH_DEPTH = 3  # folders, below one that is not a run itself
+_MAX_MAGNITUDE = 1e100  # a larger value counts as not finite, so that sums cannot overflow
 
 
 @dataclass
 class Series:
+    """One metric's values, with their steps in rising order."""
+
     steps: array = field(default_factory=lambda: array("q"))
     values: array = field(default_factory=lambda: array("d"))
 
 
 @dataclass
 class StoredRun:
+    """What the report shows of one run, as read from its folder."""
+
     name: str
     finished: bool
     planned_steps: int | None = None
     metrics: dict[str, Series] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)  # by dotted key, with what each `auto` became
     samples: list[Line] = field(default_factory=list)
+    best_and_worst: list[Line] = field(default_factory=list)  # of the answers that some steps were rewarded for
     notes: list[str] = field(default_factory=list)  # what could not be read
 
-    def values(self, metric: str) -> Sequence[float]:
-        return self.metrics[metric].values if metric in self.metrics else ()
+    def series(self, metric: str) -> Series:
+        """Return a metric's series, which is empty if the run has not logged it."""
+        return self.metrics.get(metric, Series())
 
     @property
     def last_step(self) -> int:
@@ -45,42 +52,53 @@ class StoredRun:
 
 
 def find_runs(paths: Sequence[str]) -> dict[str, Path]:
-    """By name, which is the shortest end of its path that no other run has."""
+    """Return the folder of each run in or below `paths`, by the run's name in the report."""
     found: dict[Path, Path] = {}
     for given in paths:
         path = Path(os.path.abspath(os.path.expanduser(given)))
         if not os.path.exists(path):
             raise UserError(f"{given} does not exist. Name a run's folder, or a folder with runs in it.")
-        if not (runs := list(_runs_in(path.parent if path.name == METRICS_FILE else path, _DEPTH))):
+        runs = list(_runs_in(path.parent if path.name == METRICS_FILE else path, _SEARCH_DEPTH))
+        if not runs:
             raise UserError(f"There is no run in {given}: neither it nor a folder in it has a {METRICS_FILE}.")
         for run in runs:
             found.setdefault(run.resolve(), run)
-    folders = list(found.values())
-    ends = Counter(folder.parts[-count:] for folder in folders for count in range(1, len(folder.parts) + 1))
-    tails = ((folder.parts[-count:] for count in range(1, len(folder.parts) + 1)) for folder in folders)
-    names = (str(Path(*next(tail for tail in own if ends[tail] == 1))) for own in tails)
-    return dict(zip(names, folders, strict=True))
+    return _name_by_suffix(list(found.values()))
+
+
+def _name_by_suffix(folders: Sequence[Path]) -> dict[str, Path]:
+    """Name each folder by the shortest suffix of its path that no other folder's path ends with."""
+
+    def suffixes(folder: Path) -> list[Path]:
+        return [Path(*folder.parts[-length:]) for length in range(1, len(folder.parts) + 1)]
+
+    counts = Counter(suffix for folder in folders for suffix in suffixes(folder))
+    return {str(next(suffix for suffix in suffixes(folder) if counts[suffix] == 1)): folder for folder in folders}
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield `folder` if it is a run, or else the runs up to `depth` folders below it."""
     if os.path.isfile(folder / METRICS_FILE):
         yield folder
     elif depth and os.path.isdir(folder) and os.access(folder, os.R_OK):
-        for inner in sorted(folder.iterdir(), key=_by_number):
+        for inner in sorted(folder.iterdir(), key=_natural_sort_key):
             if not inner.name.startswith("."):
                 yield from _runs_in(inner, depth - 1)
 
 
-def _by_number(path: Path) -> list[Any]:
-    """So that rank 8 comes before rank 16."""
-    return [float(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", path.name))]
+def _natural_sort_key(path: Path) -> list[Any]:
+    """Compare the numbers in names by value, so that `rank=8` comes before `rank=16`."""
+    parts = re.split(r"(\d+(?:\.\d+)?)", path.name)  # text and numbers alternate
+    return [float(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def read_run(name: str, folder: Path) -> StoredRun:
+    """Read a run's folder. A damaged config or plan is left out, with a note."""
     run = StoredRun(name, finished=(folder / "adapter").is_dir())
     try:
         _read_metrics(run, folder / METRICS_FILE)
         run.samples = read_samples(folder)
+        _read_answers(run, folder / ANSWERS_FILE)
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error}") from error
     for file, read in (("config.yaml", _read_config), ("plan.json", _read_plan)):
@@ -94,6 +112,7 @@ def read_run(name: str, folder: Path) -> StoredRun:
 
 
 def _read_metrics(run: StoredRun, file: Path) -> None:
+    """Fill `run.metrics` from `metrics.jsonl`. Damaged lines and values that are not finite become notes."""
     metrics: dict[str, Series] = defaultdict(Series)
     damaged: list[int] = []
     not_finite: dict[str, int] = {}
@@ -107,12 +126,13 @@ def _read_metrics(run: StoredRun, file: Path) -> None:
             for name, value in line.items():
                 if type(value) not in (int, float):
                     continue
-                if not abs(value) < _LARGEST:
+                if not abs(value) < _MAX_MAGNITUDE:
                     not_finite.setdefault(name, step)
                     continue
                 series = metrics[name]
                 while series.steps and series.steps[-1] >= step:  # where steps repeat, the later line holds
-                    series.steps.pop(), series.values.pop()
+                    series.steps.pop()
+                    series.values.pop()
                 series.steps.append(step)
                 series.values.append(value)
     run.metrics = dict(metrics)
@@ -124,31 +144,47 @@ def _read_metrics(run: StoredRun, file: Path) -> None:
     ]
 
 
+def _read_answers(run: StoredRun, file: Path) -> None:
+    """Add the scored answers: those of the validations to the samples, and the others to `best_and_worst`."""
+    if not file.is_file():
+        return
+    with file.open("rb") as lines:
+        for line in filter(None, map(parse_line, lines)):
+            scores = line["scores"] if isinstance(line.get("scores"), dict) else {}
+            texts = {name: _as_text(line.get(name) or "") for name in ("kind", "row", "prompt", "expected", "answer")}
+            shown = ", ".join(f"{name} {value:.3g}" for name, value in scores.items() if type(value) is float)
+            found = texts | {"step": line["step"], "origin": texts["row"], "scores": shown}
+            (run.samples if texts["kind"] == "validation" else run.best_and_worst).append(found)
+
+
 def _read_config(run: StoredRun, content: bytes) -> None:
+    """Fill `run.settings` from `config.yaml`."""
     if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.SafeLoader)):
         raise ValueError("ftkit writes no aliases, and a few of them can stand for gigabytes")
-    run.settings |= _dotted(yaml.safe_load(content))
+    run.settings |= _flatten(yaml.safe_load(content))
 
 
-def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each leaf of a nested config as its dotted key and its value's text."""
     for name, value in tree.items():
         if isinstance(value, dict):
-            yield from _dotted(value, f"{prefix}{name}.")
+            yield from _flatten(value, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", _shown(value)
+            yield f"{prefix}{name}", _as_text(value)
 
 
 def _read_plan(run: StoredRun, content: bytes) -> None:
+    """Add from `plan.json` the planned steps, the number of ranks, and what each `auto` became."""
     plan = json.loads(content)
     chosen = {name: entry["value"] for name, entry in plan.items() if isinstance(entry, dict) and "value" in entry}
     run.planned_steps = chosen["steps"] if type(chosen.get("steps")) is int else None
     for name, value in chosen.items():
         if run.settings.get(name) == "auto":
-            run.settings[name] = f"auto: {_shown(value)}"
+            run.settings[name] = f"auto: {_as_text(value)}"
     if layout := plan.get("parallel"):
         degrees = (int(layout.get(name, 1)) for name in ("dp_replicate", "dp_shard", "cp", "tp"))
         run.settings["ranks"] = str(math.prod(degrees))
 
 
-def _shown(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -1,69 +1,102 @@
-"""The page's text: each run's figures, the settings, and the samples."""
+"""The report's tables: a summary of each run, the settings that differ, and the sample generations."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ftkit.report.runs import StoredRun
-from ftkit.train.watching.lines import Line
+from ftkit.train.tracking.lines import Line
 
-COLUMNS = ("Steps", "Last loss", "Last validation loss", "Best validation loss", "Tokens/s", "Peak GiB", "Time")
-_NONE = "—"
-_MOST_PROMPTS, _EARLIER_ANSWERS, _LONGEST_TEXT = 32, 8, 4000
+SUMMARY_COLUMNS = ("Steps", "Last loss", "Last validation loss", "Best validation loss", "Tokens/s", "Peak GiB", "Time")
+_MISSING = "—"
+_MAX_PROMPTS = 32
+_MAX_ANSWERS_PER_RUN = 9  # to one prompt
+_MAX_CHARACTERS = 4000  # of one cell
 
 
-def figures(run: StoredRun) -> list[str]:
-    """One for each of `COLUMNS`."""
-    loss, held, speed, memory = map(run.values, ("loss", "eval_loss", "tokens_per_second", "peak_memory_gib"))
+def summary_row(run: StoredRun) -> list[str]:
+    """Format a run's cells of the summary table, one for each of `SUMMARY_COLUMNS`."""
+    losses, speeds, memory, times = (
+        run.series(metric).values for metric in ("loss", "tokens_per_second", "peak_memory_gib", "step_seconds")
+    )
     steps = f"{run.last_step:,}"
     if run.planned_steps and run.planned_steps != run.last_step:
         steps += f" of {run.planned_steps:,}"
-    minutes, seconds = divmod(round(sum(run.values("step_seconds"))), 60)
+    last_eval_loss = best_eval_loss = _MISSING
+    if (validation := run.series("eval_loss")).values:
+        last_eval_loss = f"{validation.values[-1]:.4f}"
+    if trained := [(loss, step) for loss, step in zip(validation.values, validation.steps, strict=True) if step]:
+        best_eval_loss = "{:.4f} at {:,}".format(*min(trained))
+    minutes, seconds = divmod(round(sum(times)), 60)
     return [
         steps,
-        f"{loss[-1]:.4f}" if loss else _NONE,
-        f"{held[-1]:.4f}" if held else _NONE,
-        f"{min(held):.4f} at {run.metrics['eval_loss'].steps[held.index(min(held))]:,}" if held else _NONE,
-        f"{statistics.median(speed):,.0f}" if speed else _NONE,
-        f"{max(memory):.2f}" if memory else _NONE,
-        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if run.values("step_seconds") else _NONE,
+        f"{losses[-1]:.4f}" if losses else _MISSING,
+        last_eval_loss,
+        best_eval_loss,
+        f"{statistics.median(speeds):,.0f}" if speeds else _MISSING,
+        f"{max(memory):.2f}" if memory else _MISSING,
+        f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if times else _MISSING,
     ]
 
 
 def compare_settings(runs: Sequence[StoredRun]) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """The keys that differ, with each run's value; and those that are the same. A run with no config has no say."""
+    """Split the config's keys into those that differ, with each run's value, and those that all runs share.
+
+    A run whose config could not be read does not make a key differ.
+    """
     differing, shared = {}, {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         values = {run.settings.get(key) for run in runs if run.settings}
         if len(values) > 1:
-            differing[key] = [_cut(run.settings.get(key, _NONE)) for run in runs]
+            differing[key] = [_keep_start(run.settings.get(key, _MISSING)) for run in runs]
         else:
-            shared[key] = _cut(str(values.pop()))
+            shared[key] = _keep_start(str(values.pop()))
     return differing, shared
 
 
 @dataclass
-class Question:
-    origin: str
+class SampleGroup:
+    """One prompt, with the answers that the runs generated for it."""
+
+    origin: str  # the file and row
     prompt: str
     expected: str
-    answers: dict[int, list[Line]] = field(default_factory=dict)  # by the run's number, the newest first
+    answers: dict[int, list[Line]] = field(default_factory=dict)  # by the run's index: `step` and `text`, newest first
 
 
-def questions(runs: Sequence[StoredRun]) -> list[Question]:
-    """Runs that were given the same prompt answer it side by side."""
-    found: dict[tuple[str, str], Question] = {}
-    for number, run in enumerate(runs):
+def group_samples(runs: Sequence[StoredRun]) -> list[SampleGroup]:
+    """Group the runs' sample generations by prompt, so that their answers stand side by side.
+
+    Of many answers from one run, it keeps the newest and evenly spaced earlier ones.
+    """
+    groups: dict[tuple[str, str], SampleGroup] = {}
+    for index, run in enumerate(runs):
         for line in run.samples:
-            if (key := (line["prompt"], line["expected"])) not in found:
-                prompt = _cut(line["prompt"][::-1])[::-1]  # its end is what the model answers
-                found[key] = Question(line["origin"], prompt, _cut(line["expected"]))
-            found[key].answers.setdefault(number, []).append({"step": line["step"], "text": _cut(line["answer"])})
-    for question in found.values():
-        for answers in question.answers.values():
-            answers[:] = answers[:: -(1 + (len(answers) - 1) // (_EARLIER_ANSWERS + 1))]
-    return list(found.values())[:_MOST_PROMPTS]
+            key = (line["prompt"], line["expected"])
+            if key not in groups:
+                # The end of a prompt is what the model answers.
+                groups[key] = SampleGroup(line["origin"], _keep_end(line["prompt"]), _keep_start(line["expected"]))
+            answer = {"step": line["step"], "text": _keep_start(line["answer"]), "scores": line.get("scores", "")}
+            groups[key].answers.setdefault(index, []).append(answer)
+    for group in groups.values():
+        for index, answers in group.answers.items():
+            stride = math.ceil(len(answers) / _MAX_ANSWERS_PER_RUN)
+            group.answers[index] = answers[::-stride]
+    return list(groups.values())[:_MAX_PROMPTS]
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"
+def best_and_worst(run: StoredRun) -> list[Line]:
+    """Return the best and the worst answer of the newest step, and of evenly spaced earlier ones."""
+    steps = sorted({line["step"] for line in run.best_and_worst}, reverse=True)
+    shown = set(steps[:: max(1, math.ceil(len(steps) / _MAX_ANSWERS_PER_RUN))])
+    lines = sorted((line for line in run.best_and_worst if line["step"] in shown), key=lambda line: -line["step"])
+    return [line | {"prompt": _keep_end(line["prompt"]), "answer": _keep_start(line["answer"])} for line in lines]
+
+
+def _keep_start(text: str) -> str:
+    return text if len(text) <= _MAX_CHARACTERS else text[:_MAX_CHARACTERS] + "…"
+
+
+def _keep_end(text: str) -> str:
+    return text if len(text) <= _MAX_CHARACTERS else "…" + text[-_MAX_CHARACTERS:]

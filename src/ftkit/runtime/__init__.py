@@ -1,1 +1,1 @@
-"""The process: its device, its peers, its terminal and how it ends."""
+"""The process and its peers: the device, process groups, collectives, logging, signals, exit statuses, the launcher."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import importlib.util
 import math
 import os
@@ -11,9 +10,8 @@ import resource
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -34,13 +32,16 @@ _standing_in = False
 
 
 def acts_as_cpu(device: torch.device) -> bool:
-    """For code whose tensors differ in size between a CPU and an accelerator."""
+    """Return whether to take the CPU's code path, which a dry run for an accelerator does not."""
     return device.type == "cpu" and not _standing_in
 
 
 @contextlib.contextmanager
 def cpu_as_accelerator() -> Iterator[None]:
-    """For a trace on fake tensors, which cannot be on a device that this build of torch lacks."""
+    """Have the CPU take the accelerator's code paths inside the block, for a trace on fake tensors.
+
+    Fake tensors cannot be on a device that this build of torch lacks.
+    """
     global _standing_in
     _standing_in = True
     try:
@@ -50,13 +51,16 @@ def cpu_as_accelerator() -> Iterator[None]:
 
 
 def matmul_dtype(operand: torch.Tensor) -> torch.dtype:
-    """Without bfloat16 instructions, torch's CPU matmul is 7 to 70 times slower than on widened operands."""
+    """Return the dtype to multiply `operand` in: its own, or float32 on a CPU without bfloat16 instructions.
+
+    There, torch's bfloat16 matmul is 7 to 70 times slower than one on upcast operands.
+    """
     emulated = operand.dtype == torch.bfloat16 and acts_as_cpu(operand.device) and not CPU_MULTIPLIES_BFLOAT16
     return torch.float32 if emulated else operand.dtype
 
 
 def accelerator_count() -> int:
-    """Of those that can train. Apple's GPUs have no collectives, and every run is sharded, even over one rank."""
+    """Return the number of accelerators that can train. Apple's GPUs cannot, since they have no collectives."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return 0 if accelerator is None or accelerator.type == "mps" else torch.accelerator.device_count()
 
@@ -68,6 +72,7 @@ def device_name(device: torch.device) -> str:
 
 
 def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device:
+    """Return this rank's device for the `device` key, and make it the current one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     present = ["cpu"] if accelerator is None or not accelerator_count() else [accelerator.type, "cpu"]
     kind = present[0] if wanted == "auto" else wanted
@@ -83,7 +88,7 @@ def choose_device(wanted: str, local_rank: int, local_size: int) -> torch.device
 
 
 def _share_cores(local_size: int) -> None:
-    """torchrun gives each rank one thread, which suits accelerators and idles most of a CPU."""
+    """Divide the cores among this node's CPU ranks. torchrun gives each one thread, which idles most of a CPU."""
     if local_size > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, min(usable, psutil.cpu_count(logical=False) or usable) // local_size))
@@ -96,6 +101,7 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def compiler_lacks(device: torch.device) -> str | None:
+    """Return the name of what `torch.compile` needs for this device and cannot find, or None."""
     if device.type != "cpu" and importlib.util.find_spec("triton") is None:
         return "Triton"
     # Triton builds its launchers with a C compiler, and the CPU's kernels are C++.
@@ -105,7 +111,7 @@ def compiler_lacks(device: torch.device) -> str | None:
 
 
 def memory_size(device: torch.device, local_size: int) -> int:
-    """Bytes that one rank may count on."""
+    """Return the bytes of memory that one rank may count on: a whole accelerator's, or its share of the host's."""
     if device.type != "cpu":
         return int(torch.get_device_module(device).get_device_properties(device).total_memory)
     limit = Path("/sys/fs/cgroup/memory.max")
@@ -114,6 +120,7 @@ def memory_size(device: torch.device, local_size: int) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
+    """Return the most bytes that this process has held: allocated on an accelerator, or resident on the host."""
     if device.type != "cpu":
         return torch.accelerator.max_memory_allocated(device)
     status = Path("/proc/self/status")
@@ -123,7 +130,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def keep_freed_memory(device: torch.device) -> None:
-    """glibc returns each large tensor to the kernel, and the next one pays a page fault for every 4 KiB."""
+    """Have glibc keep freed memory on a CPU run. Otherwise each new large tensor pays a page fault every 4 KiB."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
@@ -132,21 +139,14 @@ def keep_freed_memory(device: torch.device) -> None:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory would wait for the device."""
+    """Copy a host tensor to the device without a synchronisation, through pinned memory."""
     if device.type in ("cuda", "xpu"):
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
-def private_memory(device_type: str) -> Callable[[], contextlib.AbstractContextManager[Any]]:
-    """A context with an allocator of its own, in which the same requests get the same addresses every time."""
-    if device_type != "cuda":
-        return contextlib.nullcontext
-    return functools.partial(torch.cuda.use_mem_pool, torch.cuda.MemPool())
-
-
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """Operations a second in a large matmul: the best of a few tries. No table of devices can go stale this way."""
+    """Measure the device's FLOP/s in a large matmul, as the best of a few tries."""
     side = 768 if device.type == "cpu" else 8192
     matrix = torch.randn(side, side, dtype=dtype, device=device)
     matrix = matrix.to(matmul_dtype(matrix))

@@ -1,4 +1,4 @@
-"""What one run of a sweep would leave to the next: memory, compiled graphs and the record of the peak."""
+"""Clearing what one run of a sweep would leave to the next."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ import torch
 
 
 def clear_leftovers() -> None:
+    """Drop compiled graphs, return freed memory to the system, and reset the peak memory statistics."""
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     gc.collect()  # FSDP's hooks hold the model in cycles

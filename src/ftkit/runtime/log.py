@@ -1,8 +1,9 @@
-"""Messages for the person at the terminal: on stderr, from rank 0, and never read as markup."""
+"""Logging for the person at the terminal: on stderr, from rank 0, and never read as markup."""
 
 import logging
 import os
 import re
+import warnings
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -10,33 +11,37 @@ from rich.table import Table
 from rich.text import Text
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-# transformers imports the torchao that the torchtune extra pins, which complains about kernels that nothing here uses.
+# The torchtune extra pins an old torchao, which ftkit does not compute with. It complains of its kernels when
+# transformers imports it, and PEFT complains of its version.
 logging.getLogger("torchao").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", "Found an incompatible version of torchao", module="peft")
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """The text with control characters spelled out, so that a user's data cannot drive the terminal."""
+    """Return the text with control characters escaped, so that a user's data cannot drive the terminal."""
     return _CONTROL.sub(lambda found: found.group().encode("unicode_escape").decode(), text)
 
 
-def is_speaker() -> bool:
+def is_rank_zero() -> bool:
+    """Return whether this process prints, which only rank 0 does."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def info(message: str) -> None:
-    if is_speaker():
+    if is_rank_zero():
         console.print(Text(printable(message)), soft_wrap=True)
 
 
 def warn(message: str) -> None:
-    if is_speaker():
+    if is_rank_zero():
         console.print(Text.assemble(("warning: ", "yellow"), printable(message)), soft_wrap=True)
 
 
 def table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> None:
-    if not is_speaker():
+    """Print rows of text under a header, in aligned columns."""
+    if not is_rank_zero():
         return
     grid = Table(box=None, pad_edge=False)
     for title in header:

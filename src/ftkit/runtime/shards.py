@@ -1,10 +1,5 @@
-"""The part of a tensor that this rank holds."""
+"""Helpers for DTensors: this rank's shard, and where it lies in the whole tensor."""
 
-from collections.abc import Mapping
-from typing import Any
-
-import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -12,11 +7,12 @@ Box = tuple[slice, ...]
 
 
 def local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a DTensor, or a plain tensor as it is."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_box(tensor: Tensor) -> Box:
-    """Where the local shard lies in the whole tensor."""
+    """Return the slices, one for each axis, at which this rank's shard lies in the whole tensor."""
     bounds = [(0, size) for size in tensor.shape]
     if isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
@@ -31,20 +27,7 @@ def local_box(tensor: Tensor) -> Box:
 
 
 def fill(parameter: Tensor, whole: Tensor) -> None:
-    """Give a sharded parameter its part of the whole value."""
+    """Copy this rank's part of a whole tensor into a sharded parameter."""
     shard = local(parameter.detach())
     if shard.numel():
         shard.copy_(whole[local_box(parameter)])
-
-
-def gather_whole(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Small sharded tensors, whole and on the host of every rank, in one collective."""
-    everyones: list[Any] = [None] * dist.get_world_size()
-    own = {name: (local_box(each), local(each).detach().to("cpu", copy=True)) for name, each in tensors.items()}
-    dist.all_gather_object(everyones, own)
-    whole = {name: torch.empty(each.shape, dtype=each.dtype) for name, each in tensors.items()}
-    for shards in everyones:
-        for name, (box, shard) in shards.items():
-            if shard.numel():
-                whole[name][box] = shard
-    return whole

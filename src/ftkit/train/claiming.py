@@ -1,6 +1,7 @@
 """Taking a run's folder: one run at a time, seen by every node, and never over another run's work."""
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
 import os
@@ -14,16 +15,17 @@ from pathlib import Path
 from ftkit.checkpoint import folders
 from ftkit.config.schema import Config
 from ftkit.errors import UserError
-from ftkit.runtime import log
 from ftkit.runtime.world import World
-from ftkit.train.output import Output
+from ftkit.train.output import OWNER_PREFIX, Output
 
 _APPEARS_WITHIN = 10  # seconds, for a new file on a network file system
 
 
 @contextlib.contextmanager
 def claim_output(config: Config, world: World) -> Iterator[Output]:
-    folder = Path(world.gather(config.output_dir or _default_folder(config))[0]).expanduser()
+    """Create and lock the run's folder for as long as the block lasts. Rank 0's name for it counts."""
+    folder = Path(world.all_gather(config.output_dir or _default_folder(config))[0]).expanduser()
+    marker = folder / f"{OWNER_PREFIX}{world.all_gather(uuid.uuid4().hex)[0]}"
     output = Output(folder, writes=world.rank == 0)
     with contextlib.ExitStack() as held:
         if output.writes:
@@ -32,8 +34,10 @@ def claim_output(config: Config, world: World) -> Iterator[Output]:
                 _lock(folder, held.enter_context((folder / ".lock").open("ab")).fileno())
                 for parent, names in ((folder, "adapter"), (folder, "best"), (folder / "checkpoints", "step_*")):
                     folders.tidy(parent, names)
-        _check_shared(output, world)
-        yield output
+                marker.write_text("The run that wrote this file stops if the file is gone.\n")
+            held.callback(marker.unlink, missing_ok=True)
+        _check_shared(marker, world)
+        yield dataclasses.replace(output, marker=marker)
 
 
 def _default_folder(config: Config) -> str:
@@ -42,7 +46,10 @@ def _default_folder(config: Config) -> str:
 
 
 def _lock(folder: Path, descriptor: int) -> None:
-    """A POSIX lock holds across NFS and ends with this process, even where a forked child lives on."""
+    """Lock the folder against other runs.
+
+    A POSIX lock holds across NFS, and ends with this process even where a forked child lives on.
+    """
     try:
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -50,29 +57,24 @@ def _lock(folder: Path, descriptor: int) -> None:
             raise UserError(
                 f"output_dir={folder} is in use by another run. Stop it, or choose another folder."
             ) from None
-        log.warn(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it.")
+        # The file system has no locks. A second run here then takes the folder over, and the first stops at its marker.
 
 
-def _check_shared(output: Output, world: World) -> None:
-    """Every rank writes its part of a checkpoint, so each must see rank 0's folder and be able to write in it."""
-    probe = output.folder / f".probe-{world.gather(uuid.uuid4().hex)[0]}"
-    with contextlib.ExitStack() as stack:
-        if output.writes:
-            with output.writing():
-                probe.write_text("ftkit checks that it can write here")
-            stack.callback(probe.unlink, missing_ok=True)
-        world.wait_for_all()
-        fault = None
-        if not _appears(probe):
-            fault = "does not see the files that rank 0 writes there. All nodes must share it, as over NFS"
-        elif not os.access(output.folder, os.W_OK):
-            fault = "cannot write to it"
-        faults = world.gather(fault and f"rank {world.rank} on {socket.gethostname()} {fault}")
+def _check_shared(marker: Path, world: World) -> None:
+    """Refuse a folder that some rank cannot see or write to. Every rank writes its part of a checkpoint there."""
+    world.barrier()
+    fault = None
+    if not _appears(marker):
+        fault = "does not see the files that rank 0 writes there. All nodes must share it, as over NFS"
+    elif not os.access(marker.parent, os.W_OK):
+        fault = "cannot write to it"
+    faults = world.all_gather(fault and f"rank {world.rank} on {socket.gethostname()} {fault}")
     if fault := next(filter(None, faults), None):
-        raise UserError(f"output_dir={output.folder} is not usable: {fault}.")
+        raise UserError(f"output_dir={marker.parent} is not usable: {fault}.")
 
 
 def _appears(file: Path) -> bool:
+    """Return whether a file that another node wrote becomes visible here within a few seconds."""
     deadline = time.monotonic() + _APPEARS_WITHIN
     while not file.exists():
         if time.monotonic() > deadline:

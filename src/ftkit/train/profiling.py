@@ -12,7 +12,7 @@ from ftkit.runtime import log
 
 @contextlib.contextmanager
 def profile_steps(config: ProfilerConfig, folder: Path, rank: int, steps: int) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each of the `steps` that are left."""
+    """Run the profiler if it is on, and yield the function to call after each of the `steps` that are left."""
     if not config.enabled or not steps:
         yield lambda: None
         return

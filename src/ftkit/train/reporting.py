@@ -26,15 +26,26 @@ _MAIN_KEYS = (
     "optimizer.lr",
     "lr_scheduler.name",
 )
+# The figures that a step's line shows if the step has them.
+_BESIDE_THE_LOSS = {
+    "reward": "reward {:.3f}",
+    "completion_length": "length {:.0f}",
+    "reward_margin": "margin {:.3f}",
+    "reward_accuracy": "accuracy {:.0%}",
+    "accuracy": "accuracy {:.0%}",
+    "lr": "lr {:.2e}",
+}
 
 
 def show_settings(config: Config, origins: Mapping[str, str]) -> None:
+    """Print the main keys, each with the preset or the file that set it."""
     keys = [key for key in _MAIN_KEYS if key != "dataset.path" or "dataset.mix" not in origins]
     values = {key: functools.reduce(getattr, key.split("."), config) for key in keys}
     log.table(("Setting", "Value", "From"), [(key, _shown(values[key]), origins.get(key, "default")) for key in keys])
 
 
 def show_plan(plan: Plan, world: World) -> None:
+    """Print what each `auto` became and why, and warn if the run may not fit."""
     degrees = [f"{name} {size}" for name, size in vars(plan.layout).items() if type(size) is int and size > 1]
     rows = [("ranks", f"{world.size} × {world.device.type}", ", ".join(degrees))]
     rows += [(key, _shown(value), reason) for key, value, reason in plan.choices]
@@ -51,16 +62,18 @@ def _shown(value: Any) -> str:
 
 
 class Reporter:
+    """Writes steps and validations to `metrics.jsonl`, and shows them in a progress bar, or in a log as lines."""
+
     def __init__(self, output: Output, steps: int, done: int = 0) -> None:
         self.output, self.steps = output, steps
         self.pace: float | None = None  # seconds a step, smoothed
-        columns = (BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+        columns = (BarColumn(bar_width=12), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
         self.bar = Progress(*columns, console=log.console, refresh_per_second=1, disable=not self._draws_bar())
         self.task = self.bar.add_task("starting", total=steps, completed=done)
 
     @staticmethod
     def _draws_bar() -> bool:
-        return log.is_speaker() and log.console.is_terminal and not log.console.is_dumb_terminal
+        return log.is_rank_zero() and log.console.is_terminal and not log.console.is_dumb_terminal
 
     def __enter__(self) -> "Reporter":
         self.bar.start()
@@ -70,12 +83,14 @@ class Reporter:
         if self._draws_bar():
             self.bar.stop()
 
-    def step(self, line: Mapping[str, Any]) -> None:
+    def step(self, line: Mapping[str, Any], epochs: float = 0.0) -> None:
+        """Append a step's line to `metrics.jsonl`, and show it with the epochs that are done and the time left."""
         self.output.append_metrics(line)
         self.pace = line["step_seconds"] if self.pace is None else 0.8 * self.pace + 0.2 * line["step_seconds"]
         left = timedelta(seconds=round(self.pace * (self.steps - line["step"])))
+        others = "".join(f"{form.format(line[name])}  " for name, form in _BESIDE_THE_LOSS.items() if name in line)
         text = (
-            f"loss {line['loss']:.4f}  {line['tokens_per_second']:,.0f} tokens/s  "
+            f"loss {line['loss']:z.4f}  {others}epoch {epochs:.2f}  {line['tokens_per_second']:,.0f} tokens/s  "
             f"{line['peak_memory_gib']:.1f} GiB  {left} left"
         )
         if self._draws_bar():
@@ -83,6 +98,6 @@ class Reporter:
         else:
             log.info(f"step {line['step']}/{self.steps}  {text}")
 
-    def evaluation(self, step: int, means: Mapping[str, float]) -> None:
-        self.output.append_metrics({"step": step, **means})
+    def evaluation(self, step: int, means: Mapping[str, float], best_step: int | None = None) -> None:
+        self.output.append_metrics({"step": step, **means} | ({} if best_step is None else {"best_step": best_step}))
         log.info(f"step {step}  " + "  ".join(f"{name} {value:.4f}" for name, value in means.items()))

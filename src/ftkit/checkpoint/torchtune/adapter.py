@@ -36,7 +36,10 @@ Parts = list[tuple[Place, Factors]]  # all that lie in one of transformers' laye
 
 
 def convert_adapter(source: Path, out: Path, base: ModelConfig | None, alpha: float | None) -> None:
-    """`base` and `alpha` replace what the files around the adapter say."""
+    """Write torchtune's adapter at `source` into `out`, in PEFT's format.
+
+    `base` and `alpha` replace what the files around the adapter say.
+    """
     refuse_taken(out := out.resolve())
     saved = read_saved(source)
     if (alpha := alpha or saved.alpha) is None:
@@ -74,7 +77,7 @@ def convert_adapter(source: Path, out: Path, base: ModelConfig | None, alpha: fl
     if widening > 1:
         log.info(f"Several of torchtune's layers are one in transformers, so rank {rank} became {rank * widening}.")
     if config["bias"] != "none":
-        log.warn("torchtune's DoRA scales biases, so the adapter holds them. PEFT loads it; ftkit cannot train it on.")
+        log.info("torchtune's DoRA scales biases, so the adapter holds them. Further training leaves them as they are.")
     if kind == "gemma2":
         log.warn("torchtune 0.6.1's Gemma 2 is not transformers' model, so the logits differ. See docs/torchtune.md.")
     if base is None:
@@ -82,6 +85,7 @@ def convert_adapter(source: Path, out: Path, base: ModelConfig | None, alpha: fl
 
 
 def _by_layer(saved: Saved, model: Any) -> dict[str, Parts]:
+    """Group torchtune's factors by the transformers layer that they adapt."""
     theirs: dict[str, Factors] = defaultdict(dict)
     for key, tensor in saved.tensors.items():
         if (found := _EXPERTS.fullmatch(key)) and tensor.ndim == 3:
@@ -106,7 +110,7 @@ def _is_experts(path: str) -> bool:
 
 
 def _weight_shape(model: Any, path: str, saved: Saved) -> torch.Size:
-    """As [..., out, in]."""
+    """Return the shape of a layer's weight, as [..., out, in]."""
     try:
         return model.get_parameter(path).mT.shape if _is_experts(path) else model.get_submodule(path).weight.shape
     except AttributeError:
@@ -114,6 +118,7 @@ def _weight_shape(model: Any, path: str, saved: Saved) -> torch.Size:
 
 
 def _check_shapes(path: str, parts: Parts, shape: torch.Size, rank: int, saved: Saved) -> None:
+    """Raise `UserError` unless the factors fit a weight of this shape."""
     *experts, outputs, inputs = shape
     for place, factors in parts:
         rows = place.rows or outputs
@@ -127,7 +132,10 @@ def _check_shapes(path: str, parts: Parts, shape: torch.Size, rank: int, saved: 
 
 
 def _in_order(rows: Tensor, place: Place) -> Tensor:
-    """torchtune pairs a head's rows 2i and 2i + 1 for RoPE, and transformers its two halves."""
+    """Reorder a query or key projection's rows.
+
+    torchtune pairs a head's rows 2i and 2i + 1 for RoPE, and transformers its two halves.
+    """
     return rows if place.heads is None else rows.unflatten(0, (place.heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
@@ -136,6 +144,7 @@ def _rows(place: Place) -> slice:
 
 
 def _joined(parts: Parts, shape: torch.Size, rank: int) -> tuple[Tensor, Tensor]:
+    """Return one A and one B for a fused layer: the parts' As stacked, and their Bs on a block diagonal."""
     *experts, outputs, inputs = shape
     a, b = torch.zeros(*experts, rank, inputs), torch.zeros(*experts, outputs, rank)
     for index, (place, factors) in enumerate(parts):
@@ -153,6 +162,7 @@ def _stored(path: str, a: Tensor, b: Tensor) -> dict[str, Tensor]:
 
 
 def _dora(path: str, parts: Parts, model: Any, scale: float, base: Callable[[], StoredWeights]) -> dict[str, Tensor]:
+    """Return a layer's DoRA magnitudes for PEFT, and its rescaled bias if it has one."""
     layer = model.get_submodule(path)
     magnitude, covered = torch.empty(layer.out_features), sum(len(factors["b"]) for _, factors in parts)
     if covered < layer.out_features or layer.bias is not None:
@@ -171,6 +181,7 @@ def _dora(path: str, parts: Parts, model: Any, scale: float, base: Callable[[], 
 def _peft_config(
     paths: list[str], tensors: dict[str, Tensor], model: Any, base: ModelConfig | None, rank: int, alpha: float
 ) -> dict[str, Any]:
+    """Return the contents of `adapter_config.json` for the converted tensors."""
     linears = [path for path in paths if not _is_experts(path)]
     leaves = {path.rpartition(".")[2] for path in linears}
     namesakes = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in leaves}

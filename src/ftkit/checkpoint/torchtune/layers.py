@@ -34,6 +34,8 @@ _IN_BLOCK = re.compile(
 
 @dataclass(frozen=True)
 class Place:
+    """The rows of a transformers layer that one of torchtune's layers stands for."""
+
     path: str  # of a linear layer, or of the experts' parameter
     first_row: int = 0  # of a layer that holds several of torchtune's
     rows: int | None = None  # None for all
@@ -41,7 +43,7 @@ class Place:
 
 
 def place_of(name: str, model: Any) -> Place:
-    """`name` is such as `layers.0.attn.q_proj`."""
+    """Find a torchtune layer, such as `layers.0.attn.q_proj`, in the transformers model."""
     found = _IN_BLOCK.fullmatch(name)
     if name in ("output", "decoder.output"):
         return Place(path_of(model, model.get_output_embeddings()))
@@ -64,7 +66,10 @@ def _beside_decoder(path: str, model: Any) -> str:
 
 
 def _block_number(found: re.Match[str], text: Any) -> int:
-    """torchtune wraps a cross-attention layer together with the next layer. transformers numbers both."""
+    """Return transformers' number of a block.
+
+    torchtune wraps a cross-attention layer together with the next layer. transformers numbers both.
+    """
     crossing = getattr(text, "cross_attention_layers", None) or ()
     number = int(found["number"])
     for index in sorted(crossing):
@@ -73,6 +78,7 @@ def _block_number(found: re.Match[str], text: Any) -> int:
 
 
 def _in_attention(block: str, leaf: str, cross: bool, config: Any) -> Place:
+    """Find one of torchtune's attention projections in a block."""
     text = config.get_text_config()
     heads = {"q_proj": text.num_attention_heads, "k_proj": text.num_key_value_heads, "v_proj": text.num_key_value_heads}
     if config.model_type == "phi3" and leaf in heads:

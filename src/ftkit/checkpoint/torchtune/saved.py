@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ftkit.config.presets import read_config_file
+from ftkit.config.yaml_files import read_config_file
 from ftkit.errors import UserError
 
 _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)\.")
@@ -21,6 +21,8 @@ _WRAPPERS = re.compile(r"(_checkpoint_wrapped_module|_orig_mod)\.")
 
 @dataclass(frozen=True)
 class Saved:
+    """A torchtune adapter's tensors, with its alpha and its base model where the run's files give them."""
+
     file: Path
     tensors: dict[str, Tensor]  # under torchtune's names
     alpha: float | None
@@ -28,6 +30,7 @@ class Saved:
 
 
 def read_saved(source: Path) -> Saved:
+    """Read a torchtune adapter from its file or its run's folder."""
     file = _find(source) if source.is_dir() else source
     peft, run = _json(file.with_name("adapter_config.json")), _run_config(file.parent)
     alpha = peft.get("lora_alpha") or run["model"].get("lora_alpha")
@@ -43,7 +46,7 @@ def read_saved(source: Path) -> Saved:
 
 
 def _find(folder: Path) -> Path:
-    """The last epoch's or step's, in a run's folder."""
+    """Return the adapter file of the last epoch or step in a run's folder."""
     for pattern in ("adapter_model.pt", "adapter_*.pt", "*_*/adapter_model.pt", "adapter_model.*"):
         if files := list(folder.glob(pattern)):
             return max(files, key=lambda file: list(map(int, re.findall(r"\d+", str(file.relative_to(folder))))))
@@ -53,6 +56,7 @@ def _find(folder: Path) -> Path:
 
 
 def _load(file: Path) -> dict[str, Tensor]:
+    """Load an adapter's tensors in float32, without running any pickled code."""
     try:
         stored = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -80,7 +84,7 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 def _run_config(folder: Path) -> dict[str, dict[str, Any]]:
-    """torchtune's loggers write a copy of the config into the run's folder."""
+    """Read the copy of the config that torchtune's loggers write into the run's folder, if there is one."""
     content: dict[str, Any] = {}
     for run in (folder.absolute().parent, folder):
         with contextlib.suppress(UserError):

@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ftkit.config.layers import escape
+from ftkit.config.interpolation import check_cost, escape
 from ftkit.config.torchtune.data import read_data
 from ftkit.config.torchtune.machine import read_machine
 from ftkit.config.torchtune.model import read_checkpointer, read_model, read_tokenizer
@@ -19,16 +19,20 @@ from ftkit.errors import UserError
 
 @dataclass(frozen=True)
 class Converted:
+    """A torchtune config as ftkit's keys."""
+
     keys: dict[str, Any]  # by dotted name
     notes: tuple[str, ...]
     counterparts: Mapping[str, str]  # from torchtune's key to ftkit's
 
 
 def is_torchtune(content: Mapping[str, Any]) -> bool:
+    """Return whether a config file is torchtune's: one of its sections names a `_component_`."""
     return any(isinstance(section, Mapping) and COMPONENT in section for section in content.values())
 
 
 def convert(content: dict[str, Any], file: str) -> Converted:
+    """Convert a torchtune config, or refuse it with every reason at once."""
     findings = Findings()
     try:
         _read(Section(_resolved(content), findings), variables=re.findall(r"\$\{(\w+)", str(content)))
@@ -45,6 +49,8 @@ def convert(content: dict[str, Any], file: str) -> Converted:
 
 
 def _resolved(content: dict[str, Any]) -> Any:
+    """Resolve the file's interpolations, which refer to torchtune's keys."""
+    check_cost(content)
     try:
         return OmegaConf.to_container(OmegaConf.create(content), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -52,6 +58,7 @@ def _resolved(content: dict[str, Any]) -> Any:
 
 
 def _read(top: Section, variables: list[str]) -> None:
+    """Account for every key of the config. `variables` are the names that its interpolations refer to."""
     read_model(top.section("model", required=True))
     read_checkpointer(top.section("checkpointer", required=True), "model.path")
     read_tokenizer(top.section("tokenizer", required=True))

@@ -11,6 +11,8 @@ ROWS = "ftkit.data.torchtune_rows"
 
 @dataclass(frozen=True)
 class _Native:
+    """A builder whose rows ftkit can read by itself, without torchtune."""
+
     source: str | None
     columns: dict[str, str]  # from a name in `column_map` to the key of `dataset.columns`
     transform: str | None = None
@@ -40,6 +42,7 @@ _WHERE = ("path", "name", "split")
 
 
 def read_data(top: Section) -> None:
+    """Convert `dataset`, which may be a list, and the validation data."""
     top.carry("shuffle", "dataset.shuffle", bool, True)
     if top.peek("datasets") is not None:
         top.refuse("datasets", "weighted streams never end an epoch, and ftkit's data does. See dataset.mix.")
@@ -60,6 +63,7 @@ def read_data(top: Section) -> None:
 
 
 def _read_validation(top: Section, training: list[dict[str, Any]]) -> None:
+    """Convert `dataset_val`, which must be read in the same way as the training data."""
     first, *more = (_source(section) for section in top.sections("dataset_val"))
     if not first:
         return
@@ -77,7 +81,7 @@ def _read_validation(top: Section, training: list[dict[str, Any]]) -> None:
 
 
 def _source(section: Section) -> dict[str, Any]:
-    """The keys of one data set. Empty if it is refused."""
+    """Return the `dataset` keys of one data set, or none if it is refused."""
     if (builder := section.component(_BUILDERS, "data set builders")) is None:
         return {}
     section.only(
@@ -105,7 +109,7 @@ def _source(section: Section) -> dict[str, Any]:
 
 
 def _native(section: Section, builder: str, arguments: dict[str, Any], split: str | None) -> dict[str, Any] | None:
-    """None unless every argument has a key of the same meaning."""
+    """Return the keys that read a builder's data without torchtune, or None if some argument has no such key."""
     native = _NATIVE[builder]
     if (keys := _location(arguments, native.source, split)) is None:
         return None
@@ -139,7 +143,7 @@ def _native(section: Section, builder: str, arguments: dict[str, Any], split: st
 
 
 def _location(arguments: dict[str, Any], default: str | None, split: str | None) -> dict[str, Any] | None:
-    """From the arguments of `datasets.load_dataset`."""
+    """Take the arguments of `datasets.load_dataset` out, and return them as a path, a subset and a split."""
     path, name = arguments.pop("source", default), arguments.pop("subset", None) or arguments.pop("name", None)
     if path in _FILE_LOADERS:
         files = arguments.pop("data_files", None)

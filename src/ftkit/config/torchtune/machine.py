@@ -19,6 +19,7 @@ _WITHOUT_EFFECT = (
 
 
 def read_machine(top: Section) -> None:
+    """Convert the top-level keys for the folder, the device, the dtype, compiling, memory and logging."""
     top.carry("output_dir", "output_dir", str)
     top.carry("seed", "seed", int)
     top.carry("save_every_n_steps", "checkpoint.every_steps", int)
@@ -49,6 +50,7 @@ def read_machine(top: Section) -> None:
 
 
 def _read_memory(top: Section) -> None:
+    """Convert activation checkpointing, offloading and the data-parallel degrees."""
     recomputation = top.take("enable_activation_checkpointing", bool, False)
     if (mode := top.take("ac_mode", str, None)) and not recomputation:
         recomputation = "selective" if mode == "selective" else True
@@ -66,6 +68,7 @@ def _read_memory(top: Section) -> None:
 
 
 def _read_logger(logger: Section) -> None:
+    """Convert `metric_logger`."""
     kind = logger.component(_LOGGERS, "loggers") if logger else None
     if kind == "WandBLogger":
         logger.carry("project", "wandb.project", str, "torchtune")
@@ -79,6 +82,7 @@ def _read_logger(logger: Section) -> None:
 
 
 def _read_profiler(profiler: Section) -> None:
+    """Convert `profiler`."""
     if profiler.peek(COMPONENT) is not None:
         profiler.component(
             [f"torchtune.{module}.setup_torch_profiler" for module in ("training", "utils")], "profilers"

@@ -27,6 +27,7 @@ _OWN_TEMPLATES = ("torchtune.models.llama2.Llama2ChatTemplate", "torchtune.model
 
 
 def read_model(model: Section) -> None:
+    """Convert the LoRA builder in `model` and its arguments."""
     if (found := _builder(model)) is None:
         return
     if not found["name"].startswith(("lora_", "qlora_")):
@@ -45,6 +46,7 @@ def read_model(model: Section) -> None:
 
 
 def read_teacher(teacher: Section) -> None:
+    """Check `teacher_model`. Its checkpointer names the weights."""
     if _builder(teacher) is not None:
         teacher.only("quantize_base", False, "quantises the teacher, which ftkit holds unquantised.")
         # A teacher's adapters start at zero and are never trained.
@@ -54,6 +56,7 @@ def read_teacher(teacher: Section) -> None:
 
 
 def _builder(model: Section) -> re.Match[str] | None:
+    """Return the match of a model builder's family and name, or refuse the builder and return None."""
     written = model.take(COMPONENT, str)
     if not (found := _IN_FAMILY.fullmatch(written)):
         model.abandon(f"{written} is not a builder of a torchtune family that ftkit knows ({', '.join(_FAMILIES)}).")
@@ -64,6 +67,7 @@ def _builder(model: Section) -> re.Match[str] | None:
 
 
 def _read_targets(model: Section, family: str) -> None:
+    """Convert torchtune's switches for the adapted layers into `lora.target_modules`."""
     listed = model.take("lora_attn_modules", list)
     if wrong := [name for name in listed if not isinstance(name, str) or name not in _ATTENTION]:
         raise UserError(f"{model.name('lora_attn_modules')} holds {wrong[0]}. It takes: {', '.join(_ATTENTION)}.")
@@ -82,6 +86,7 @@ def _read_targets(model: Section, family: str) -> None:
 
 
 def _fused_targets(model: Section, names: list[str]) -> list[str]:
+    """Return the targets for Phi, whose projections transformers fuses."""
     fused = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(_MLP[:2], "gate_up_proj")
     if any(name in fused for name in names):
         model.differs(
@@ -104,6 +109,7 @@ def _set_towers(model: Section, encoder: bool, projector: bool) -> None:
 
 
 def _llama4_targets(model: Section, names: list[str], mlp: bool) -> list[str]:
+    """Return the targets for Llama 4, and set how its vision encoder and projector are trained."""
     if not _has_adapters(model, "decoder_trainable", "lora"):
         model.refuse("decoder_trainable", "ftkit needs adapters in Llama 4's language model. Write lora.")
     encoder = _has_adapters(model, "encoder_trainable", "frozen")
@@ -114,7 +120,10 @@ def _llama4_targets(model: Section, names: list[str], mlp: bool) -> list[str]:
 
 
 def _cross_attention_targets(model: Section, attention: list[str], mlp: bool, head: bool) -> str:
-    """torchtune's fusion parts are the layers that attend to the image, and the encoder's global layers."""
+    """Return a regular expression for the targets of Llama 3.2 Vision.
+
+    torchtune's fusion parts are the layers that attend to the image, and the encoder's global layers.
+    """
     decoder, encoder, fusion = (
         _has_adapters(model, f"{part}_trainable", default)
         for part, default in (("decoder", "frozen"), ("encoder", "lora"), ("fusion", "lora"))
@@ -129,6 +138,7 @@ def _cross_attention_targets(model: Section, attention: list[str], mlp: bool, he
 
 
 def read_checkpointer(checkpointer: Section, ours: str) -> None:
+    """Convert a checkpointer's folder into the key `ours`."""
     if (kind := checkpointer.component(_CHECKPOINTERS, "checkpointers")) is None:
         return
     folder = posixpath.normpath(checkpointer.take("checkpoint_dir", str))
@@ -154,6 +164,7 @@ def read_checkpointer(checkpointer: Section, ours: str) -> None:
 
 
 def read_tokenizer(tokenizer: Section) -> None:
+    """Convert `tokenizer`, of which only the length carries over."""
     written = tokenizer.take(COMPONENT, str)
     found = _IN_FAMILY.fullmatch(written)
     from_hub = re.fullmatch(r"torchtune\.modules\.[\w.]+\.HuggingFaceModelTokenizer", written)

@@ -20,6 +20,8 @@ _NOUNS = {
 
 @dataclass
 class Findings:
+    """What the conversion has found so far."""
+
     keys: dict[str, Any] = field(default_factory=dict)  # ftkit's, by dotted name
     counterparts: dict[str, str] = field(default_factory=dict)  # from torchtune's key to ftkit's
     without_effect: list[str] = field(default_factory=list)
@@ -28,7 +30,7 @@ class Findings:
 
 
 class Section:
-    """Reading a key takes it out, so `finish` sees those that no rule knows."""
+    """One mapping of a torchtune config. Reading a key takes it out, so `finish` sees those that no rule knows."""
 
     def __init__(self, values: Mapping[str, Any], findings: Findings, prefix: str = "") -> None:
         self._left, self.findings, self._prefix = dict(values), findings, prefix
@@ -40,7 +42,7 @@ class Section:
         return self._left.get(key)
 
     def take(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """`kind` is a type or a tuple of types. A null counts as absent."""
+        """Remove a key, and return its value. `kind` is a type or a tuple of types. A null counts as absent."""
         value, kinds = self._left.pop(key, None), kind if isinstance(kind, tuple) else (kind,)
         if value is None:
             if default is _REQUIRED:
@@ -57,7 +59,7 @@ class Section:
         return Section(values, self.findings, f"{self.name(key)}.")
 
     def sections(self, key: str) -> Iterator["Section"]:
-        """One section, or each of a list of them."""
+        """Yield the section under a key, or each of a list of them."""
         values = self.take(key, (dict, list))
         if isinstance(values, dict):
             yield Section(values, self.findings, f"{self.name(key)}.")
@@ -71,7 +73,7 @@ class Section:
         return bool(self._left)
 
     def component(self, known: Collection[str], kind: str) -> str | None:
-        """The last part of the name, without a private module's. None, and a refusal, for one not in `known`."""
+        """Take `_component_`, and return the last part of its name. One that is not `known` is refused: None."""
         written = self.take(COMPONENT, str)
         public = ".".join(part for part in written.split(".") if not part.startswith("_"))
         if public in known:
@@ -86,16 +88,18 @@ class Section:
         self._left.clear()
 
     def set(self, ours: str, value: Any, theirs: str) -> None:
+        """Set ftkit's key `ours`, which stands for torchtune's key `theirs`."""
         self.findings.keys[ours] = value
         self.findings.counterparts[self.name(theirs)] = ours
 
     def carry(self, theirs: str, ours: str, kind: Any, default: Any = None) -> None:
-        """With neither a value nor a default, ftkit's own default stays."""
+        """Move their key's value to ours. With neither a value nor a default, ftkit's own default stays."""
         self.findings.counterparts[self.name(theirs)] = ours
         if (value := self.take(theirs, kind, default)) is not None:
             self.findings.keys[ours] = value
 
     def ignore(self, *keys: str) -> None:
+        """Take keys out, and note that they have no effect."""
         for key in keys:
             if self._left.pop(key, None) is not None:
                 self.findings.without_effect.append(self.name(key))
@@ -108,11 +112,12 @@ class Section:
         return rest
 
     def only(self, key: str, allowed: Any, why: str) -> None:
-        """A key that changes the result unless it has this value."""
+        """Take a key out, and refuse it unless it has the one value that changes nothing."""
         if (value := self._left.pop(key, None)) not in (None, allowed):
             self.refuse(key, f"{value} {why}")
 
     def differs(self, key: str, how: str) -> None:
+        """Note a way in which the converted run differs from torchtune's."""
         if (line := f"{self.name(key)}: {how}") not in self.findings.differences:
             self.findings.differences.append(line)
 
@@ -120,6 +125,7 @@ class Section:
         self.findings.refusals.append(f"{self.name(key)}: {why}")
 
     def finish(self) -> None:
+        """Refuse the keys that no rule has taken."""
         for key, value in self.take_rest().items():
             if value is None:
                 self.findings.without_effect.append(self.name(key))

@@ -28,7 +28,7 @@ _COSINE = [
 
 
 def read_objective(top: Section) -> None:
-    """torchtune takes the recipe from the command line. Its sections give it away."""
+    """Convert the loss, and choose the recipe by it. torchtune itself takes the recipe from the command line."""
     loss = top.section("loss")
     kind = loss.component((*_CROSS_ENTROPY, *_PREFERENCE), "losses") if loss else None
     recipe = "qlora_distributed" if "model.quantization" in top.findings.keys else "lora_distributed"
@@ -47,6 +47,7 @@ def read_objective(top: Section) -> None:
 
 
 def _read_distillation(top: Section) -> None:
+    """Convert the teacher and the distillation loss."""
     read_teacher(top.section("teacher_model"))
     read_checkpointer(top.section("teacher_checkpointer", required=True), "kd.teacher")
     top.carry("kd_ratio", "kd.ratio", float, 0.5)
@@ -64,6 +65,7 @@ def _finish_loss(loss: Section) -> None:
 
 
 def read_optimizer(top: Section) -> None:
+    """Convert `optimizer` and gradient clipping."""
     optimizer = top.section("optimizer", required=True)
     if (kind := optimizer.component(_OPTIMIZERS, "optimizers")) is not None:
         optimizer.set("optimizer.name", "sgd" if kind == "SGD" else "adamw", COMPONENT)
@@ -89,6 +91,7 @@ def read_optimizer(top: Section) -> None:
 
 
 def read_schedule(top: Section) -> None:
+    """Convert `lr_scheduler`. Without one, the rate is constant."""
     schedule = top.section("lr_scheduler")
     if not schedule:
         top.findings.keys |= {"lr_scheduler.name": "constant", "lr_scheduler.warmup_steps": 0}
@@ -100,21 +103,23 @@ def read_schedule(top: Section) -> None:
 
 
 def read_steps(top: Section) -> None:
+    """Convert the length of the run, and the batch size of a device into that of a step."""
     top.carry("epochs", "train.epochs", int)
     top.carry("max_steps_per_epoch", "train.max_steps_per_epoch", int)
     top.findings.keys["train.drop_last"] = True
     examples = _count(top, "batch_size", None) * _count(top, "gradient_accumulation_steps", 1)
-    sharing = 1  # ranks that work on one batch together
+    model_parallel_size = 1  # ranks that work on one batch together
     for theirs, ours in (("tensor_parallel_dim", "parallel.tp"), ("context_parallel_dim", "parallel.cp")):
         if (degree := _count(top, theirs, 1)) > 1:
             top.set(ours, degree, theirs)
-            sharing *= degree
-    size = f"${{per_device:{examples}{f',{sharing}' * (sharing > 1)}}}"
+            model_parallel_size *= degree
+    size = f"${{per_device:{examples}{f',{model_parallel_size}' * (model_parallel_size > 1)}}}"
     for theirs in ("batch_size", "gradient_accumulation_steps"):
         top.set("train.global_batch_size", size, theirs)
 
 
 def _count(top: Section, key: str, default: int | None) -> int:
+    """Take a whole number of 1 or more."""
     count = top.take(key, int) if default is None else top.take(key, int, default)
     if count < 1:
         raise UserError(f"{key} cannot be {count}. It must be at least 1.")

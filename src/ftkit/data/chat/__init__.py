@@ -1,1 +1,1 @@
-"""Chats: their many spellings, their rendering by a template, and where the assistant's turns lie in it."""
+"""Chats: normalising their messages, applying the chat template, and finding the assistant's turns in its output."""

@@ -24,18 +24,22 @@ class Closing:
 
 @dataclass(frozen=True)
 class Frame:
+    """What a template writes before and after an answer, and after a tool call."""
+
     header: str  # opens every answer
     answer: Closing
     call: Closing
+    prompt_goes_on: bool  # the generation prompt has more after the header, such as `<think>`
 
 
 def shared_start(one: str, other: str) -> str:
-    """The common prefix in whole tags and words: `<think>` and `</think>` share nothing."""
+    """Return the common prefix in whole tags and words, so that `<think>` and `</think>` share nothing."""
     pairs = zip(_ATOM.finditer(one), _ATOM.finditer(other), strict=False)
     return "".join(left[0] for left, _ in takewhile(lambda pair: pair[0][0] == pair[1][0], pairs))
 
 
 def learn_frame(template: Template, end_token: str | None) -> Frame:
+    """Find the template's `Frame` by comparing its renderings of one, two and four messages."""
     chat = mark([{"role": role, "content": "x"} for role in ("user", "assistant") * 2])
     try:
         whole, single = unmark(template.render(chat)), unmark(template.render(chat[:2]))
@@ -55,11 +59,12 @@ def learn_frame(template: Template, end_token: str | None) -> Frame:
     else:
         header, unasked = shared_start(opening, prompt)[len(shared_start(opening, closed)) :], ""
     answer = _closing(within, last.removesuffix(unasked), end_token)
-    return Frame(header, answer, _call_closing(template, chat[0], answer, unasked, end_token))
+    call = _call_closing(template, chat[0], answer, unasked, end_token)
+    return Frame(header, answer, call, prompt != closed and not (header and prompt.endswith(header)))
 
 
 def _unasked_prompt(after_answer: str, after_question: str) -> str:
-    """Some templates end every chat with the assistant's header, whoever spoke last."""
+    """Return the assistant's header if the template ends every chat with it, whoever spoke last."""
     ending = "".join(_common_ending(after_answer, after_question))
     first_tag = re.search(TAG, after_answer)
     if first_tag is None or not re.search(r"assistant|model", ending, re.IGNORECASE):
@@ -68,11 +73,13 @@ def _unasked_prompt(after_answer: str, after_question: str) -> str:
 
 
 def _common_ending(one: str, other: str) -> list[str]:
+    """Return the tags, words and characters with which both texts end."""
     pairs = zip(reversed(_ATOM.findall(one)), reversed(_ATOM.findall(other)), strict=False)
     return [left for left, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)][::-1]
 
 
 def _closing(within: str, last: str, end_token: str | None) -> Closing:
+    """Find the end of an answer's turn in what follows its text, `within` a chat and as its `last` turn."""
     if shared := shared_start(within, last).rstrip():
         return Closing(*[_through(shared, end_token)] * 2)
     # The two differ, or the model ends its turn by opening the next one, as with GLM's <|user|>.
@@ -80,10 +87,12 @@ def _closing(within: str, last: str, end_token: str | None) -> Closing:
 
 
 def _through(text: str, end_token: str | None) -> str:
+    """Cut a text after its first end token."""
     return "".join(text.partition(end_token)[:2]) if end_token else text
 
 
 def _next_tag(text: str, end_token: str | None) -> str:
+    """Return the tag or end token with which a text begins, if any."""
     found = re.match(rf"\s*(?:{TAG}|{re.escape(end_token or '</s>')})", text)
     return found[0] if found else ""
 
@@ -91,7 +100,7 @@ def _next_tag(text: str, end_token: str | None) -> str:
 def _call_closing(
     template: Template, question: Message, answer: Closing, unasked: str, end_token: str | None
 ) -> Closing:
-    """Only the last tag of each: what precedes it depends on the arguments."""
+    """Find what ends a tool call. Only the last tag counts, since what precedes it depends on the arguments."""
     result = {"role": "tool", "content": "x", "name": "probe", "tool_call_id": "probe0001"}
     chat = [question, probe_call({"key": _ARGUMENT}), mark([result] * 3)[2]]
     try:

@@ -1,7 +1,7 @@
-"""Where each message's text lands in a rendering.
+"""Finding where each message's text lands in a chat template's rendering.
 
-The chat is rendered with markers around each text, which are then taken out. Searching the rendering instead would
-let a message that quotes the template's own tokens move the spans.
+The chat is rendered with markers around each text, which are then taken out. Searching the rendering instead would let
+a message that quotes the template's own tokens move the spans.
 """
 
 import re
@@ -21,13 +21,15 @@ _TRAIL_REVERSED = re.compile(r"(?:\s|>[^<>\s]{1,60}<|\][A-Z_]{1,40}/?\[|kniht(?:
 
 @dataclass
 class Located:
+    """A rendering without its markers, and the characters at which they stood."""
+
     text: str
     starts: dict[int, int]  # by message; one whose marker the template dropped is absent
     ends: dict[int, int]
 
 
 def edges(text: str) -> tuple[str, str]:
-    """What stands before a text's first marker and after its second."""
+    """Return what stands before a text's first marker and after its second: white space, tags and commands."""
     lead = _LEAD.match(text)
     before = lead[0] if lead else ""
     if before == text:
@@ -37,10 +39,12 @@ def edges(text: str) -> tuple[str, str]:
 
 
 def mark(messages: list[Message]) -> list[Message]:
+    """Return copies of the messages, with markers at the start and the end of each text."""
     return [_marked(message, index) for index, message in enumerate(messages)]
 
 
 def _marked(message: Message, index: int) -> Message:
+    """Return a message with a numbered marker at each end of its text."""
     # Templates write other things for an empty answer or system message, so a marker would change the rendering.
     if message["role"] not in ("user", "tool") and _EMPTY.fullmatch(text_of(message)):
         return message
@@ -53,6 +57,7 @@ def _marked(message: Message, index: int) -> Message:
 
 
 def unmark(marked: str) -> Located:
+    """Remove the markers from a rendering, and note their positions."""
     pieces = _MARKER.split(marked)
     located, position = Located("".join(pieces[::3]), {}, {}), 0
     for text, index, is_end in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):

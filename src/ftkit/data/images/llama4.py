@@ -11,12 +11,14 @@ from transformers.processing_utils import ImagesKwargs
 
 
 class Switches(ImagesKwargs, total=False):  # type: ignore[call-arg]
+    """The settings that Llama 4's image processor adds to the usual ones."""
+
     max_patches: int
     resize_to_max_canvas: bool
 
 
 class Llama4ImageProcessorPil(PilBackend):
-    """It is saved without the name's ending, and so loads as transformers' own."""
+    """Cuts an image into Llama 4's tiles. It is saved without the name's ending, and so loads as transformers' own."""
 
     valid_kwargs = Switches
     resample, size = PILImageResampling.BILINEAR, {"height": 336, "width": 336}
@@ -25,6 +27,7 @@ class Llama4ImageProcessorPil(PilBackend):
     max_patches, resize_to_max_canvas = 16, False
 
     def _preprocess(self, images: list[np.ndarray], return_tensors: str | None, **_: Any) -> BatchFeature:
+        """Return `pixel_values` [tiles, 3, side, side] of all the images, and each one's rows and columns."""
         side: int = self.size["height"]
         tiles, grids = [], []
         for image in images:
@@ -41,7 +44,7 @@ class Llama4ImageProcessorPil(PilBackend):
         return BatchFeature({"pixel_values": pixels, "aspect_ratios": grids}, tensor_type=return_tensors)
 
     def _grid(self, height: int, width: int, side: int) -> tuple[int, int]:
-        """The canvas that enlarges the image least, or failing that shrinks it least; of those, the smallest."""
+        """Choose the canvas that enlarges the image least, or failing that shrinks it least; of those, the smallest."""
         scales = {
             (rows, columns): min(rows * side / height, columns * side / width)
             for rows in range(1, self.max_patches + 1)
@@ -52,7 +55,10 @@ class Llama4ImageProcessorPil(PilBackend):
         return min((grid for grid, scale in scales.items() if scale == best), key=math.prod)
 
     def _fitted(self, height: int, width: int, most_height: int, most_width: int, side: int) -> tuple[int, int]:
-        """In proportion. Unless it is to fill the canvas, an image grows to one tile at most."""
+        """Return the image's size on the canvas, in proportion.
+
+        Unless it is to fill it, it grows to one tile at most.
+        """
         if not self.resize_to_max_canvas:
             most_height, most_width = min(most_height, max(height, side)), min(most_width, max(width, side))
         if most_width / width < most_height / height:
@@ -60,7 +66,10 @@ class Llama4ImageProcessorPil(PilBackend):
         return most_height, max(1, min(most_width, int(width * (most_height / height))))
 
     def _levels(self) -> np.ndarray:
-        """[channel, byte] to the model's input. Llama 4 was trained on values that were worked out in bfloat16."""
+        """Return a table [channel, byte] of the model's inputs.
+
+        Llama 4 was trained on values worked out in bfloat16.
+        """
         rounded: Any = _as_bfloat16 if self.do_rescale and self.do_normalize else np.float32
         levels = np.tile(np.arange(256, dtype=np.float32), (3, 1))
         if self.do_rescale:
@@ -72,6 +81,6 @@ class Llama4ImageProcessorPil(PilBackend):
 
 
 def _as_bfloat16(values: Any) -> Any:
-    """In numpy, since torch's threads do not survive the fork of a tokenising process."""
+    """Round to bfloat16 in numpy, since torch's threads do not survive the fork of a tokenising process."""
     bits = np.asarray(values, np.float32).view(np.uint32)
     return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)

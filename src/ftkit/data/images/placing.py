@@ -9,7 +9,7 @@ import numpy as np
 
 from ftkit.data.chat.messages import IMAGE, Chat, text_of
 from ftkit.data.example import IGNORED, Example
-from ftkit.data.formats import Sample
+from ftkit.data.formats.normalise import Sample
 from ftkit.data.images.files import Reference, SeenFile, content_digest, decode, look_at, resolve
 from ftkit.data.images.image import Image
 from ftkit.data.images.processor import Processor
@@ -19,9 +19,12 @@ _USUAL_TAG = "<image>"  # as in LLaVA's data, whatever the model
 
 
 class Checked(NamedTuple):
+    """An image that has been decoded once, with the tokens that the processor writes for it."""
+
     digest: int
     source: Reference
     tokens: np.ndarray
+    grid_width: int  # as in `Image`
 
 
 def _with_column(chat: Chat, column: list[Reference], token: str) -> Chat:
@@ -49,7 +52,7 @@ def _with_column(chat: Chat, column: list[Reference], token: str) -> Chat:
 
 
 class ImageReader:
-    """For the rows of one task. It notes every file that it looks at, readable or not."""
+    """Finds and checks the images of one task's rows. It notes every file that it looks at, readable or not."""
 
     def __init__(self, processor: Processor, folder: Path) -> None:
         self._processor, self._folder = processor, folder
@@ -67,56 +70,68 @@ class ImageReader:
         assert reference is not None
         self._processor.check()
         if isinstance(reference, bytes):
-            tokens = self._processor.tokens(decode(reference, "an image of the row"))
-            return Checked(content_digest(reference), reference, tokens)
+            tokens = self._processor.expansion(decode(reference, "an image of the row"))
+            return Checked(content_digest(reference), reference, *tokens)
         if (path := resolve(reference, self._folder)) not in self._checked:
             self.seen[path], content = look_at(path)
             if isinstance(content, BadRow):
                 raise content
-            tokens = self._processor.tokens(decode(content, f"the image {path}"))
-            self._checked[path] = Checked(content_digest(content), path, tokens)
+            tokens = self._processor.expansion(decode(content, f"the image {path}"))
+            self._checked[path] = Checked(content_digest(content), path, *tokens)
         return self._checked[path]
 
 
 def expanded(example: Example, images: Sequence[Checked], processor: Processor) -> Example:
-    """With each image's tokens in the place of the one that the template wrote. They are never supervised."""
+    """Put each image's tokens in the place of the one that the template wrote. They are never supervised."""
     places = np.flatnonzero(example.input_ids == processor.token_id)
     if len(places) != len(images):
         raise BadRow(
             f"the chat has {len(images)} images, and its rendering has {len(places)} {processor.token} tokens. Take "
             "that token out of the texts, and put images only in messages where the chat template writes them."
         )
-    repeats = np.ones(len(example.input_ids), int)
-    repeats[places] = [len(image.tokens) for image in images]
-    ids, labels = np.repeat(example.input_ids, repeats), np.repeat(example.labels, repeats)
-    for stop, image in zip(np.cumsum(repeats)[places], images, strict=True):
-        ids[stop - len(image.tokens) : stop], labels[stop - len(image.tokens) : stop] = image.tokens, IGNORED
-    return Example(ids, labels, images=_found(images, processor, (np.cumsum(repeats) - repeats)[places].tolist()))
+    ids: list[int] = []
+    labels: list[int] = []
+
+    def append(tokens: np.ndarray, of_tokens: np.ndarray, touches_text: bool) -> None:
+        """Where an image's own text touches the chat's, the tokenizer may make one token of the two at the seam."""
+        is_open = touches_text and ids and len(tokens) and labels[-1] == of_tokens[0] == IGNORED
+        if is_open and (joined := processor.joined(ids[-1], int(tokens[0]))) is not None:
+            ids[-1], tokens, of_tokens = joined, tokens[1:], of_tokens[1:]
+        ids.extend(tokens.tolist())
+        labels.extend(of_tokens.tolist())
+
+    found, done, ends_in_text = [], 0, False
+    for place, image in zip(places.tolist(), images, strict=True):
+        append(example.input_ids[done:place], example.labels[done:place], ends_in_text)
+        own = processor.without_text_around(image.tokens)
+        append(image.tokens, np.full(len(image.tokens), IGNORED), own.start > 0)
+        found.append(_image_at(len(ids) - len(image.tokens) + own.start, own.stop - own.start, image, processor))
+        done, ends_in_text = place + 1, own.stop < len(image.tokens)
+    append(example.input_ids[done:], example.labels[done:], ends_in_text)
+    return Example(np.array(ids, example.input_ids.dtype), np.array(labels, example.labels.dtype), images=tuple(found))
 
 
 def among_tokens(example: Example, images: Sequence[Checked], processor: Processor) -> Example:
-    """For a row whose ids came from the processor already. A label on an image's tokens is taken off."""
-    starts, haystack, at = [], example.input_ids.astype(np.int32).tobytes(), 0
+    """Find the images in a row whose ids came from the processor already. A label on their tokens is taken off."""
+    found, haystack, at = [], example.input_ids.astype(np.int32).tobytes(), 0
     for image in images:
-        starts.append((at := haystack.find(image.tokens.tobytes(), at)) // 4)
-        if at < 0 or at % 4:
+        tokens = image.tokens[processor.without_text_around(image.tokens)]
+        if (at := haystack.find(tokens.tobytes(), at)) < 0 or at % 4:
             break
-        at += image.tokens.nbytes
+        found.append(_image_at(at // 4, len(tokens), image, processor))
+        at += tokens.nbytes
     else:
         features = sum(np.count_nonzero(image.tokens == processor.placeholder) for image in images)
         if features == np.count_nonzero(example.input_ids == processor.placeholder):
-            found, labels = _found(images, processor, starts), example.labels.copy()
+            labels = example.labels.copy()
             for each in found:
                 labels[each.start : each.stop] = IGNORED
-            return Example(example.input_ids, labels, images=found)
+            return Example(example.input_ids, labels, images=tuple(found))
     raise BadRow("input_ids does not hold the tokens that the processor writes for the row's images.")
 
 
-def _found(images: Sequence[Checked], processor: Processor, starts: Sequence[int]) -> tuple[Image, ...]:
-    return tuple(
-        Image(int(start), int(start) + len(image.tokens), image.digest, image.source, processor)
-        for start, image in zip(starts, images, strict=True)
-    )
+def _image_at(start: int, tokens: int, image: Checked, processor: Processor) -> Image:
+    return Image(start, start + tokens, image.digest, image.source, processor, grid_width=image.grid_width)
 
 
 def cut_between_images(example: Example, limit: int) -> Example:

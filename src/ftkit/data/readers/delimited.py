@@ -15,6 +15,7 @@ _QUOTES = "a cell's double quotes do not match. Put the whole cell in quotes, an
 
 
 def read_delimited(file: OpenedFile, known: Collection[str]) -> Iterator[Row]:
+    """Yield a table's rows, split at the separator that gives the most plausible header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     declared = re.fullmatch(r'"?sep=(.)"?\s*', file.text().readline(16))
     usual = "\t,;|" if re.search(r"\.(tsv|tab)\b", file.inner_name.lower()) else ",;\t|"
@@ -36,20 +37,25 @@ def read_delimited(file: OpenedFile, known: Collection[str]) -> Iterator[Row]:
 
 
 def _mostly_spaced(records: list[Record], header_line: int) -> bool:
-    """Whether the space after a separator is the writer's habit, rather than the start of a text."""
+    """Return whether a space after the separator is the writer's habit, and not the start of a text."""
     rows = [cells for line, cells in records if line > header_line and isinstance(cells, list)]
     spaced = [cells[1].startswith(" ") for cells in rows if len(cells) > 1 and cells[1]]
     return 2 * sum(spaced) > len(spaced)
 
 
 def _is_unquoted(file: OpenedFile, style: dict[str, Any]) -> bool:
-    """Spreadsheets quote TSV cells; scripts that join with tabs do not, and then each line has the same tabs."""
+    """Return whether a TSV file was written without quoting, so that its double quotes are text.
+
+    Spreadsheets quote cells. Scripts that join with tabs do not, and then each line has the same number of tabs.
+    """
     if not any(isinstance(cells, BadRow) for _, cells in _records(file, **style)):
         return False
     return len({line.count("\t") for line in file.lines() if isinstance(line, str) and line.strip()}) == 1
 
 
 def _records(file: OpenedFile, **style: Any) -> Iterator[Record]:
+    """Yield each record's first line and its cells, or a `BadRow` where its quotes do not match."""
+
     def lines() -> Iterator[str]:
         for number, line in enumerate(file.lines(), 1):
             if isinstance(line, BadRow):

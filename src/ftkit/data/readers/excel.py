@@ -3,6 +3,7 @@
 import datetime
 import re
 import warnings
+import zipfile
 from collections.abc import Collection, Iterator
 from decimal import ROUND_HALF_UP, Decimal
 from itertools import islice
@@ -16,14 +17,22 @@ from ftkit.data.readers.opened import OpenedFile
 from ftkit.data.rows import Row
 from ftkit.errors import UserError, nearest
 
+MAX_PART_BYTES = 1 << 29  # of a sheet's XML, or of the table of all texts; openpyxl reads a cell whole
 _PLAIN_NUMBER = re.compile(r"(?P<grouped>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%)?")
 
 
 def read_excel(file: OpenedFile, known: Collection[str], sheet_name: str | None) -> Iterator[Row]:
+    """Yield the rows of the named sheet, or else of the one whose header has the most known columns."""
+    content = file.seekable()
+    parts = {part.filename: part.file_size for part in zipfile.ZipFile(content).infolist()}
+    if "[Content_Types].xml" not in parts:
+        raise UserError(f"{file.name} is a zip archive. End its name in .zip, or unpack it.")
+    if max(parts.values()) > MAX_PART_BYTES:
+        raise UserError(f"{file.name} has a sheet or cells of more than {MAX_PART_BYTES >> 20} MiB. Save it as CSV.")
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which hold no data
-            book = openpyxl.load_workbook(file.seekable(), read_only=True, data_only=True)
+            book = openpyxl.load_workbook(content, read_only=True, data_only=True)
     except (KeyError, TypeError) as error:
         raise UserError(f"Cannot read {file.name} as an xlsx workbook: {error}") from error
     sheets = {sheet.title: sheet for sheet in book.worksheets}
@@ -43,12 +52,14 @@ def read_excel(file: OpenedFile, known: Collection[str], sheet_name: str | None)
 
 
 def _records(sheet: Any) -> Iterator[Record]:
+    """Yield each row's number and the texts of its cells."""
     sheet.reset_dimensions()  # some writers state too small a range, which would hide rows
     for number, cells in enumerate(sheet.iter_rows(), 1):
         yield number, [_shown(cell.value, cell.number_format) for cell in cells]
 
 
 def _shown(value: Any, number_format: str | None) -> str:
+    """Format a cell's value as the sheet shows it, such as `007` for 7 under the number format `000`."""
     if value is None:
         return ""
     if isinstance(value, str):

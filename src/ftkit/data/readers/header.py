@@ -1,4 +1,4 @@
-"""Cells under a header, as CSV files and workbooks have them."""
+"""Finding the header of a CSV file or a sheet, and naming the cells under it."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -11,7 +11,10 @@ Record = tuple[int, list[str] | BadRow]  # the line that it starts on, and its c
 
 
 def find_header(records: list[Record], known: Collection[str]) -> tuple[tuple[int, int], int]:
-    """How much the best row looks like a header, for comparing ways to read a file, and that row's line."""
+    """Return the score and the line of the record that looks most like a header.
+
+    The score is the number of `known` names and then the width. It also compares separators, and sheets.
+    """
     rows = [(line, _filled(cells)) for line, cells in records if isinstance(cells, list) and _filled(cells)]
     widths = [len(cells) for _, cells in rows]
     usual = max(widths, key=lambda width: (widths.count(width), width), default=0)
@@ -26,13 +29,13 @@ def find_header(records: list[Record], known: Collection[str]) -> tuple[tuple[in
 
 
 def rows_under(header_line: int, records: Iterable[Record], file: OpenedFile, known: Collection[str]) -> Iterator[Row]:
+    """Yield the records below the header as rows, without blank ones and repeats of the header."""
     header: list[str] = []
     for line, cells in records:
         if isinstance(cells, list) and not _filled(cells):
             continue
         if line < header_line:
-            if not any("above the header" in note for note in file.notes):
-                file.note(f"what stands above the header in line {header_line} is not read")
+            file.note(f"what stands above the header in line {header_line} is not read")
         elif isinstance(cells, BadRow):
             yield Row(line, 0, cells)
         elif not header:
@@ -47,6 +50,7 @@ def rows_under(header_line: int, records: Iterable[Record], file: OpenedFile, kn
 
 
 def _named_cells(header: list[str], cells: list[str]) -> dict[str, str] | BadRow:
+    """Pair a record's cells with the header's names, or return what is wrong with it."""
     if len(header) > 1 and cells == ["```"]:
         return BadRow(f"this is no row: {FENCE}.")
     named = len(header) - next(index for index, name in enumerate(reversed(header)) if name.strip())
@@ -61,4 +65,5 @@ def _named_cells(header: list[str], cells: list[str]) -> dict[str, str] | BadRow
 
 
 def _filled(cells: list[str]) -> list[str]:
+    """Return the cells that are not blank."""
     return [cell for cell in cells if cell.strip(" \t\n\xa0\ufeff\x1a")]

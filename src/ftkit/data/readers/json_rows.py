@@ -1,17 +1,28 @@
-"""JSON Lines, JSON arrays and objects spread over several lines, told apart by their content."""
+"""JSON Lines and JSON documents."""
 
 import json
 import re
 from collections.abc import Collection, Iterator
-from typing import IO, Any
+from typing import Any
 
 from ftkit.data.readers.opened import OpenedFile
-from ftkit.data.rows import FENCE, MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Row, plain_name
+from ftkit.data.rows import (
+    FENCE,
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Row,
+    plain_name,
+    size_of,
+)
 from ftkit.errors import UserError
 
-_BLOCK = 1 << 18
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_HEAD = 1 << 18  # the characters that decide between JSON Lines and a document
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _SCALAR = r'"(?:[^"\\]|\\.)*"|[\w.+-]+'
+# An object whose first list holds objects, such as {"version": 1, "data": [{...
 _WRAPPER = re.compile(rf'\{{\s*(?:"[^"]*"\s*:\s*(?:{_SCALAR})\s*,\s*)*"([^"]*)"\s*:\s*(?=\[\s*\{{)')
 
 
@@ -32,6 +43,7 @@ _DECODER = json.JSONDecoder(parse_float=_typed_float, strict=False)
 
 
 def parse_json(text: str, subject: str = "the line") -> Any:
+    """Parse one JSON value, or raise a `BadRow` that names the `subject` and the cause."""
     try:
         value = _DECODER.decode(text)
     except RecursionError:
@@ -46,6 +58,7 @@ def parse_json(text: str, subject: str = "the line") -> Any:
 
 
 def check_nesting(value: Any) -> None:
+    """Raise `BadRow` for a value that is nested too deeply for the recursive code that reads it."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [item for item in level if isinstance(item, list | dict)]
@@ -56,24 +69,33 @@ def check_nesting(value: Any) -> None:
 
 
 def _cause(error: json.JSONDecodeError) -> str:
+    """Describe a syntax error, in plainer words for the mistakes that editing by hand leaves."""
     found = error.doc[error.pos : error.pos + 1]
+    before = error.doc[max(error.pos - 200, 0) : error.pos].rstrip()
     if found in ("'", "“", "”"):
         return f"it has {found} where JSON needs a straight double quote"
     if error.doc.startswith("```", error.pos):
         return FENCE
     if found in ("/", "#"):
         return "JSON has no comments"
-    if found in ("}", "]") and error.doc[: error.pos].rstrip().endswith(","):
+    if found in ("}", "]") and before.endswith(","):
         return f"a comma stands before {found}"
+    if found in ("{", '"') and before.endswith(("}", '"')):
+        return f"a comma is missing before {found}"
     return error.msg.removesuffix(" at").removesuffix(" starting").lower() if found else "it ends too early"
 
 
 def read_json(file: OpenedFile, known: Collection[str]) -> Iterator[Row]:
-    head = file.text().read(_BLOCK).lstrip("\ufeff \t\n")
-    return _lines(file) if _is_one_row_a_line(head) else _Document(file, known).rows()
+    """Yield the rows of JSON Lines or of a JSON document. People give either one the other's suffix."""
+    head = file.text().read(_HEAD).lstrip("\ufeff \t\n")
+    if _is_one_row_a_line(head):
+        return _lines(file)
+    wrapper = _WRAPPER.match(head)
+    return _document(file, is_wrapped=wrapper is not None and plain_name(wrapper[1]) not in known)
 
 
 def _is_one_row_a_line(head: str) -> bool:
+    """Return whether a file that begins with `head` is JSON Lines."""
     first, _, rest = head.partition("\n")
     second = rest.lstrip().partition("\n")[0]
     if not second:
@@ -86,91 +108,61 @@ def _is_one_row_a_line(head: str) -> bool:
 
 
 def _lines(file: OpenedFile) -> Iterator[Row]:
+    """Yield each line that is not blank, as text for a worker to parse."""
     for number, line in enumerate(file.lines(), 1):
         # Joining files leaves byte-order marks between them; copying from an array leaves commas.
         if text := line if isinstance(line, BadRow) else line.strip().strip("\ufeff\x1a").removesuffix(","):
             yield Row(number, 0, text)
 
 
-class _Document:
-    """Values one after the other, or the items of an array, without holding the whole file in memory."""
+def _document(file: OpenedFile, is_wrapped: bool) -> Iterator[Row]:
+    """Yield the items of an array, or those of the one array that an object wraps, or else the values themselves."""
+    item = 0
+    for line, value in _values(file):
+        if is_wrapped and isinstance(value, dict):
+            value = _wrapped_rows(value, file)
+        if not isinstance(value, list):
+            yield Row(line, 0, _checked(value))
+            continue
+        for number, row in enumerate(value, 1):
+            item, file.share = item + 1, number / len(value)
+            yield Row(0, item, _checked(row))
 
-    def __init__(self, file: OpenedFile, known: Collection[str]) -> None:
-        self._file, self._known = file, known
-        self._stream: IO[str] = file.text()
-        self._buffer, self._at, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[Row]:
-        self._peek()
-        wrapper = _WRAPPER.match(self._buffer, self._at)
-        if wrapper and plain_name(wrapper[1]) not in self._known:
-            self._file.note(f'the rows are taken from its list "{wrapper[1]}"')
-            self._advance(wrapper.end())
-            yield from self._items()
-            rest = self._buffer[self._at :] + self._stream.read(MAX_ROW_CHARACTERS)
-            if re.search(r"\[\s*\{", rest):
-                raise self._broken("another list of rows follows. Save each list as a file of its own")
-            return
-        while start := self._peek():
-            if start == "[":
-                yield from self._items()
-            elif start == ",":
-                self._advance(self._at + 1)
-            else:
-                yield Row(self._line, 0, self._value())
+def _values(file: OpenedFile) -> Iterator[tuple[int, Any]]:
+    """Parse each top-level value whole, and yield it with its first line. `jq` writes several, one after the other."""
+    file.check_size("Save it as JSON Lines, which may have any size: jq -c '.[]' FILE.json > FILE.jsonl")
+    text, end, line, counted = file.text().read(), 0, 1, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except RecursionError:
+            raise UserError(f"{file.name}:{line}: {TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            raise UserError(f"{file.name}:{error.lineno}: this is not valid JSON: {_cause(error)}.") from None
+        except ValueError as error:
+            raise UserError(f"{file.name}:{line}: this is not valid JSON: {error}.") from None
+        yield line, value
 
-    def _items(self) -> Iterator[Row]:
-        self._advance(self._at + 1)
-        item = 0
-        while self._peek() != "]":
-            item += 1
-            yield Row(self._line, item, self._value())
-            if (following := self._peek()) == ",":
-                self._advance(self._at + 1)
-            elif following != "]":
-                raise self._broken("a comma is missing between two rows" if following else "the file ends before its ]")
-        self._advance(self._at + 1)
 
-    def _value(self) -> str:
-        while True:
-            try:
-                end = _DECODER.raw_decode(self._buffer, self._at)[1]
-            except RecursionError:
-                raise self._broken(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if unfinished and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
-                    raise self._broken(TOO_LARGE) from None
-                if unfinished and self._fill():
-                    continue
-                self._advance(error.pos)
-                raise self._broken(f"this is not valid JSON: {_cause(error)}") from None
-            except ValueError as error:
-                raise self._broken(f"this is not valid JSON: {error}") from None
-            if end - self._at > MAX_ROW_CHARACTERS:
-                raise self._broken(TOO_LARGE)
-            text = self._buffer[self._at : end]
-            self._advance(end)
-            return text
+def _wrapped_rows(wrapper: dict[str, Any], file: OpenedFile) -> list[Any]:
+    """Return the one list of rows in an object such as `{"version": 1, "data": [...]}`."""
+    names = [
+        name for name, value in wrapper.items() if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    if len(names) != 1:
+        raise UserError(f"{file.name} holds {len(names)} lists of rows. Save each list as a file of its own.")
+    file.note(f'the rows are taken from its list "{names[0]}"')
+    return list(wrapper[names[0]])
 
-    def _peek(self) -> str:
-        """The next character that is not space; nothing at the end of the file."""
-        while True:
-            space = _SPACE.match(self._buffer, self._at)
-            self._advance(space.end() if space else self._at)
-            if self._at < len(self._buffer) or not self._fill():
-                return self._buffer[self._at : self._at + 1]
 
-    def _fill(self) -> bool:
-        more = self._stream.read(max(_BLOCK, len(self._buffer) - self._at))
-        if more:
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self._line += self._buffer.count("\n", self._at, to)
-        self._at = to
-
-    def _broken(self, cause: str) -> UserError:
-        """Past a fault in a document nobody knows where the next row starts, so this cannot be skipped."""
-        return UserError(f"{self._file.name}:{self._line}: {cause.rstrip('.')}.")
+def _checked(value: Any) -> Any:
+    """Return a parsed row as `Row.value` takes it, or a `BadRow` for one that is past a limit."""
+    try:
+        check_nesting(value)
+    except BadRow as fault:
+        return fault
+    if size_of(value) > MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    return value if isinstance(value, dict) else json.dumps(value)

@@ -1,4 +1,4 @@
-"""What a file's name says that it holds."""
+"""The kinds of data file, by suffix."""
 
 from pathlib import PurePath
 
@@ -14,7 +14,7 @@ _KINDS = {
 
 
 def kind_by_name(name: str) -> str | None:
-    """`compressed` when the name says no more than that."""
+    """Return the kind that a file's name states: `compressed` if it states no more, and None if none."""
     path = PurePath(name.lower())
     compressed = path.suffix in _COMPRESSED
     suffix = PurePath(path.stem).suffix if compressed else path.suffix

@@ -1,83 +1,85 @@
-"""An open data file: unpacked if it is compressed, and decoded in the encoding that it was saved in."""
+"""An open data file, decompressed and decoded."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import re
+import os
+import shutil
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from functools import cached_property
-from typing import IO, Any
+from itertools import islice
+from typing import IO
 
-from ftkit.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
+from xopen import xopen
+
+from ftkit.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, excerpt
 from ftkit.errors import UserError
 
+MAX_WHOLE_BYTES = 1 << 30  # of a file that cannot be streamed: a JSON document, or a compressed Parquet file
 _BLOCK = 1 << 20
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_VALID_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
-# Western text has a few accents and quotes in a row at most; other scripts are nothing else. The other signs are
-# bytes that Windows-1252 lacks, and what Mac and DOS accents turn into: symbols and rare capitals inside a word.
-_NOT_WESTERN = re.compile(
-    rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]|[a-z][\x82-\x84\x86-\x8c\x8e\x9f\xa1-\xa5\xd0-\xd5][a-z]"
-)
 
 
 class OpenedFile:
+    """Gives a file's content as bytes, text or lines. Each call starts again at the beginning."""
+
     def __init__(self, raw: IO[bytes], name: str, encoding: str | None) -> None:
         self.raw, self.name, self._given_encoding = raw, name, encoding
         self.inner_name = name  # of the file inside a zip archive
+        self.share: float | None = None  # set by a reader that does not go through the file from start to end
         self.notes: list[str] = []  # how the file was read, where the user might expect otherwise
 
-    def binary(self) -> Any:
-        """The unpacked content from its start. Closing it leaves the file open."""
-        self.raw.seek(0)
-        magic = self.raw.read(10)
-        self.raw.seek(0)
-        borrowed = open(self.raw.fileno(), "rb", closefd=False)  # noqa: SIM115 - `raw` owns the descriptor
-        borrowed.seek(0)
-        if magic.startswith(b"\x1f\x8b"):
-            return gzip.open(borrowed)
-        if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-            return bz2.open(borrowed)
-        if magic.startswith(b"\xfd7zXZ"):
-            return lzma.open(borrowed)
-        if codec := {b"\x28\xb5\x2f\xfd": "zstd", b"\x04\x22\x4d\x18": "lz4"}.get(magic[:4]):
+    def binary(self) -> IO[bytes]:
+        """Return the decompressed content. Closing it leaves the file open."""
+        stream = open(self.raw.fileno(), "rb", closefd=False)  # noqa: SIM115 - `raw` owns the descriptor
+        stream.seek(0)
+        if self.name.lower().endswith(".zip"):
+            return self._only_member(zipfile.ZipFile(stream))
+        if self.name.lower().endswith(".lz4"):
             import pyarrow
 
-            return io.BufferedReader(pyarrow.CompressedInputStream(borrowed, codec))
-        return self._in_archive(borrowed) if magic.startswith(b"PK\x03\x04") else borrowed
+            return io.BufferedReader(pyarrow.CompressedInputStream(stream, "lz4"))
+        return xopen(stream, "rb", threads=0)
 
-    def _in_archive(self, borrowed: IO[bytes]) -> IO[bytes]:
-        archive = zipfile.ZipFile(borrowed)
+    def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
         names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
-        if "xl/workbook.xml" in names:
-            borrowed.seek(0)
-            return borrowed
         if len(names) != 1 or archive.getinfo(names[0]).flag_bits & 1:
             raise UserError(f"{self.name} is an archive of several files, or has a password. Unpack it first.")
         self.inner_name = names[0]
         return archive.open(names[0])
 
-    def seekable(self) -> IO[bytes]:
-        """For formats that are read from their end. A compressed one is unpacked into memory."""
-        stream = self.binary()
-        return stream if isinstance(getattr(stream, "raw", None), io.FileIO) else io.BytesIO(stream.read())
+    def check_size(self, advice: str) -> None:
+        """Refuse a file of more than `MAX_WHOLE_BYTES` after decompression, without holding it in memory."""
+        stream, size = self.binary(), 0
+        while block := stream.read(_BLOCK):
+            if (size := size + len(block)) > MAX_WHOLE_BYTES:
+                raise UserError(f"{self.name} holds more than {MAX_WHOLE_BYTES >> 30} GiB. {advice}")
 
-    def text(self) -> IO[str]:
-        """With every kind of line end as a line feed. An undecodable byte becomes a surrogate: a bad row, later."""
-        encoding = self._encoding
-        return io.TextIOWrapper(self.binary(), encoding, errors="surrogateescape")
+    def seekable(self) -> IO[bytes]:
+        """Return the content for a format that is read from its end. A compressed one goes to a temporary file."""
+        if isinstance(getattr(stream := self.binary(), "raw", None), io.FileIO):
+            return stream
+        self.check_size("Decompress it first.")
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 - it is deleted when its reader lets go of it
+        shutil.copyfileobj(self.binary(), copy)
+        copy.seek(0)
+        return copy
+
+    def text(self, errors: str = "strict") -> IO[str]:
+        """Return the decoded content, with every kind of line end as a line feed."""
+        encoding = self._encoding  # first, since finding it moves the file's position
+        return io.TextIOWrapper(self.binary(), encoding, errors)
 
     def lines(self) -> Iterator[str | BadRow]:
+        """Yield each line, or a `BadRow` in the place of one that is too long to hold."""
         stream = self.text()
         while line := stream.readline(MAX_ROW_CHARACTERS + 1):
             if len(line) <= MAX_ROW_CHARACTERS:
@@ -87,13 +89,36 @@ class OpenedFile:
             while line and not line.endswith("\n"):
                 line = stream.readline(_BLOCK)
 
+    def undecodable(self) -> UserError:
+        """Return the error for a file whose `text` raised a UnicodeError. It names the first line at fault."""
+        # A file may hold the replacement character itself, so a second reading shows where the decoder put it.
+        suspects = dict(islice(((n, line) for n, line in enumerate(self.text("replace"), 1) if "\ufffd" in line), 1000))
+        ignoring = enumerate(self.text("ignore"), 1)
+        number = next((n for n, line in ignoring if suspects.get(n, line) != line), max(suspects, default=1))
+        line = suspects.get(number, "")
+        near = line[max(line.find("\ufffd") - 20, 0) :].strip()
+        return UserError(
+            f"{self.name}:{number}: the text {excerpt(near)} is not valid {self._encoding}. Save the file as UTF-8, or "
+            "name its encoding: dataset.encoding=cp1252 for Western European text from Windows, cp1250 for Central "
+            "European, cp1251 for Cyrillic, or any other that Python knows."
+        )
+
+    def share_read(self) -> float:
+        """Return how much of the file its reader has handed on, from 0 to 1."""
+        if self.share is not None:
+            return self.share
+        return os.lseek(self.raw.fileno(), 0, os.SEEK_CUR) / max(os.fstat(self.raw.fileno()).st_size, 1)
+
     def note(self, text: str) -> None:
-        self.notes.append(f"{self.name}: {text}")
+        """Add a warning about this file to the data summary."""
+        if (note := f"{self.name}: {text}") not in self.notes[-1:]:
+            self.notes.append(note)
 
     @cached_property
     def _encoding(self) -> str:
+        """The byte-order mark's encoding, else the user's, else UTF-8. No guess among 8-bit encodings is safe."""
         head = self.binary().read(4096)
-        if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+        if marked := next((name for mark, name in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None):
             return marked
         if self._given_encoding is not None:
             try:
@@ -101,30 +126,9 @@ class OpenedFile:
             except LookupError as error:
                 raise UserError(f"dataset.encoding={self._given_encoding} is unknown. Try one like cp1251.") from error
             return self._given_encoding
-        even, odd = head[0::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) // 8 and min(even, odd) <= max(even, odd) // 8:
-            return "utf-16-be" if even > odd else "utf-16-le"
-        if even + odd > len(head) // 50 + 1:
-            raise UserError(f"{self.name} is not text. Save it as JSON Lines, CSV, xlsx or Parquet.")
-        return self._utf8_or_western()
-
-    def _utf8_or_western(self) -> str:
-        stream, valid, invalid, western = self.binary(), 0, 0, True
-        while block := stream.read(_BLOCK) + stream.readline(_BLOCK):
-            if block.isascii():
-                continue
-            decoded = block.decode("utf-8", "surrogateescape")
-            valid += len(_VALID_NON_ASCII.findall(decoded))
-            invalid += len(block) - len(decoded.encode("utf-8", "ignore"))
-            if valid >= invalid:
-                return "utf-8"
-            western = western and not _NOT_WESTERN.search(block)
-        if not invalid or (valid and western):  # in a mixed file, the lines that are not UTF-8 are bad rows
-            return "utf-8"
-        if not western:
+        if head.count(0) > len(head) // 50 + 1:  # zero bytes are valid UTF-8, so decoding would not notice
             raise UserError(
-                f"{self.name} is not UTF-8, and does not look like Windows-1252. Save it as UTF-8, "
-                "or name its encoding, as in dataset.encoding=cp1251, mac_roman or shift_jis."
+                f"{self.name}:1: this is not UTF-8 text. Save it as JSON Lines, CSV, xlsx or Parquet. For UTF-16 "
+                "without a byte-order mark, set dataset.encoding=utf-16-le or utf-16-be."
             )
-        self.note("is not UTF-8, and was read as Windows-1252. If it is something else, set dataset.encoding")
-        return "cp1252"
+        return "utf-8"

@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  path: google/gemma-4-E2B-it

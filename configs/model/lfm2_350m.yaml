@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  path: LiquidAI/LFM2-350M

@@ -1,0 +1,3 @@
+# @package _global_
+model:
+  path: Qwen/Qwen3-VL-30B-A3B-Instruct

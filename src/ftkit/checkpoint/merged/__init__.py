@@ -1,0 +1,1 @@
+"""Weights with an adapter merged in, computed one tensor at a time."""

@@ -1,0 +1,1 @@
+"""Tokenisation: from normalised rows to examples with labels, on every core."""

@@ -1,0 +1,1 @@
+"""Scoring a trained adapter: its loss, its answers, and the scorers that judge them."""

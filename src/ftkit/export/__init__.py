@@ -1,0 +1,1 @@
+"""Writing what was trained in the formats that other programs serve."""

@@ -1,0 +1,1 @@
+"""The one generation engine. It runs on the network that trains, so on any layout and with live adapters."""

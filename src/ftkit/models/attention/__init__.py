@@ -1,1 +1,0 @@
-"""Attention backends, all fed from one description of who attends to whom."""
