@@ -42,7 +42,8 @@ def _bitsandbytes(kind: str, weight: Tensor) -> Quantised:
 
     codes, state = quantize_4bit(weight, compress_statistics=True, quant_type=kind)
     parts = {f".{name}": part.clone() for name, part in state.as_dict(packed=True).items()}
-    return {"": codes} | parts, dequantize_4bit(codes, state)
+    state.shape = torch.Size([weight.numel()])  # the AVX-512 kernel takes wrong scales where a block spans two rows
+    return {"": codes} | parts, dequantize_4bit(codes, state).view(weight.shape)
 
 
 # By format: a shape from models.py, the ending of the keys to quantise, how to, and the `quantization_config`.

@@ -202,9 +202,8 @@ def test_qlora_goes_into_the_base_that_it_was_trained_on(cases, merged, tmp_path
     for name, parameter in expected.named_parameters():
         if "_proj" in name and "lora_" not in name and parameter.ndim > 1:
             for matrix in parameter.data.view(-1, *parameter.shape[-2:]):
-                matrix.copy_(
-                    functional.dequantize_4bit(*functional.quantize_4bit(matrix, blocksize=64, quant_type="nf4"))
-                )
+                packed = functional.quantize_4bit(matrix.flatten(), blocksize=64, quant_type="nf4")
+                matrix.copy_(functional.dequantize_4bit(*packed).view_as(matrix))
     assert_merged(merged(adapter), expected)
 
 

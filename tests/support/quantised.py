@@ -1,6 +1,8 @@
 """Checkpoints that are already quantised, each with the dequantised model that is its oracle. It imports no ftkit."""
 
+import copy
 import json
+import math
 import re
 import shutil
 from typing import NamedTuple
@@ -69,9 +71,18 @@ def mxfp4(base, folder):
     return Checkpoint(quantised, _rewritten(base, folder / "dequantised", model.float().state_dict()))
 
 
+def dequantised(codes, state):
+    """bitsandbytes' values, as one long row. Its AVX-512 kernel takes wrong scales where a block spans two rows."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    flat = copy.copy(state)
+    flat.shape = torch.Size([math.prod(state.shape)])
+    return dequantize_4bit(codes, flat).view(state.shape)
+
+
 def bitsandbytes(base, folder, kind="nf4", double=True, dtype=torch.float32, **options):
     """As transformers quantises and saves it, and as bitsandbytes dequantises each of its layers."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.functional import quantize_4bit
 
     four_bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=double, **options
@@ -81,7 +92,7 @@ def bitsandbytes(base, folder, kind="nf4", double=True, dtype=torch.float32, **o
     model.save_pretrained(folder / "quantised")
     exact = oracle.load_base(base)
     values = {
-        name: dequantize_4bit(each.data, each.quant_state) if hasattr(each, "quant_state") else each.data
+        name: dequantised(each.data, each.quant_state) if hasattr(each, "quant_state") else each.data
         for name, each in model.named_parameters()
     }
     for name, parameter in exact.named_parameters():
@@ -99,7 +110,7 @@ def bitsandbytes(base, folder, kind="nf4", double=True, dtype=torch.float32, **o
                     )
                     stored[key := f"{bank}.{index}.{leaf}.weight"] = codes
                     stored |= {f"{key}.{end}": each.clone() for end, each in state.as_dict(packed=True).items()}
-                    part.copy_(dequantize_4bit(codes, state))
+                    part.copy_(dequantised(codes, state))
             del stored[name]
         save_file(stored, folder / "quantised" / "model.safetensors", {"format": "pt"})
     exact.save_pretrained(folder / "dequantised")
