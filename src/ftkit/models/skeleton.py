@@ -34,6 +34,8 @@ def build_skeleton(
             if buffer is not None and buffer.is_meta:
                 module._buffers[name] = real.setdefault(id(buffer), (buffer, torch.zeros_like(buffer, device="cpu")))[1]
     # As in `from_pretrained`, the model's own initialisation computes the buffers that its files do not hold.
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True  # random values take milliseconds for each tensor on the meta device
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
     return model.requires_grad_(False)

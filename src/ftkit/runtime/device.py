@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import math
 import os
@@ -145,6 +146,7 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+@functools.cache
 def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Measure the device's FLOP/s in a large matmul, as the best of a few tries."""
     side = 768 if device.type == "cpu" else 8192
