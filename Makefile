@@ -26,7 +26,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Tests start many Pythons, and each would compile the source again where bytecode is not written on import.
 test: lint
+	$(BIN)/python -m compileall -q src tests/support
 	$(PYTEST)
 
 test-full: lint

@@ -35,7 +35,7 @@ def test_anyones_adapter_is_continued(cases, options):
     torch.testing.assert_close(dict(loaded), result.outcome.adapter, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", ["llama4", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama4", pytest.param("qwen3_moe", marks=pytest.mark.full)])
 def test_a_new_adapter_starts_as_the_base_model_and_is_continued_from_its_run(cases, family):
     first = cases.train(family, 1, "lora.init_from=null", "model.projector=lora", f"dataset.val_path={cases.data}")
     base = oracle.mean_loss(oracle.load_base(cases.model(family)), cases.rows[:BATCH_SIZE])
@@ -94,7 +94,12 @@ def test_an_adapter_that_would_mean_something_else_is_refused(cases, changes, ov
 
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [("llama", (1,)), ("llama_tied", (4, "parallel.tp=2")), ("gemma2", (2,)), ("gemma4", (2, "parallel.tp=2"))],
+    [
+        ("llama", (1,)),
+        pytest.param("llama_tied", (4, "parallel.tp=2"), marks=pytest.mark.full),
+        pytest.param("gemma2", (2,), marks=pytest.mark.full),
+        ("gemma4", (2, "parallel.tp=2")),
+    ],
 )
 def test_added_tokens_train_reload_and_merge(cases, family, layout):
     base = shutil.copytree(cases.model(family), cases.fresh_path())

@@ -66,6 +66,7 @@ def test_ls_loads_no_torch():
     assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
+@pytest.mark.full
 def test_a_sweep_trains_each_run_as_if_alone_and_resumes(cases, tmp_path):
     words = ["--multirun", *cases.overrides("llama", f"output_dir={tmp_path}")]
     for word, message in [

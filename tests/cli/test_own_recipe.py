@@ -150,6 +150,7 @@ def test_its_keys_are_checked(recipe, word, message):
         compose([recipe(FOCAL), word])
 
 
+@pytest.mark.full
 def test_its_state_is_in_checkpoints_and_its_memory_in_the_plan(cases, recipe, capsys):
     words = (recipe(STATEFUL), "checkpoint.every_steps=2")
     whole = cases.train("llama", 2, *words)

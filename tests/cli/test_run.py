@@ -82,7 +82,8 @@ recipe = ftkit.Recipe(objective=Greedy)
 
 
 @pytest.mark.parametrize(
-    "fault", ["a typo", pytest.param("a broken line", marks=pytest.mark.full), "memory on one rank"]
+    "fault",
+    ["a typo", *(pytest.param(each, marks=pytest.mark.full) for each in ("a broken line", "memory on one rank"))],
 )
 def test_ranks_end_with_one_message(cases, tmp_path, fault):
     (tmp_path / "rows.jsonl").write_text(cases.data.read_text() + '{"input_ids": [1,\n')
@@ -97,6 +98,7 @@ def test_ranks_end_with_one_message(cases, tmp_path, fault):
     )
 
 
+@pytest.mark.full
 def test_a_missing_file_is_a_users_mistake(cases):
     done = start(sys.executable, "-m", "ftkit.run", *cases.overrides("llama", "dataset.path=./nowhere.jsonl"))
     assert "nowhere.jsonl" in one_error(done) and done.returncode == 2 and "Traceback" not in done.stderr

@@ -52,6 +52,7 @@ def test_a_run_that_diverges_is_marked_and_tried_again_only_with_other_keys(case
     assert (tmp_path / "optimizer.lr=1e38.failed" / "failed.json").exists()
 
 
+@pytest.mark.full
 def test_runs_are_ranked_by_the_selected_metric_and_a_higher_one_is_better(cases, tmp_path, capsys):
     (scorer := tmp_path / "scorer.py").write_text(
         "def length(completion_ids):\n    return list(map(len, completion_ids))"
@@ -68,6 +69,7 @@ def test_runs_are_ranked_by_the_selected_metric_and_a_higher_one_is_better(cases
     assert table(capsys.readouterr().err) == [f"eval.max_new_tokens={count}" for count in (3, 2, 1)]
 
 
+@pytest.mark.full
 def test_a_run_with_a_bad_row_is_tried_again_once_it_is_mended(cases, tmp_path):
     (bad := tmp_path / "bad.jsonl").write_text(cases.data.read_text() + '{"input_ids": [1,\n')
     words = ["-m", *cases.overrides("llama", f"output_dir={tmp_path / 'out'}", f"dataset.path={bad},{cases.data}")]
@@ -104,6 +106,7 @@ def test_a_file_can_hold_the_sweep(tmp_path, capsys):
     assert configs[0]["model"]["path"] == "Qwen/Qwen3-8B"
 
 
+@pytest.mark.full
 def test_optuna_searches_by_the_validation_loss(cases, tmp_path):
     search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=3")
     words = (*search, "optimizer.lr=tag(log,interval(1e-5,1e-2))")

@@ -19,7 +19,7 @@ from tests.support.torchtune_configs import RECIPES, changed, load_file_as_modul
 ROWS = [{"instruction": f"Add one to {n}.", "input": "", "output": str(n + 1)} for n in range(1, 9)]
 
 
-@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.full), 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_a_llama4_config_trains_with_only_paths_device_and_length_overridden(ranks, tmp_path, size):
     text = zoo.LISTED["llama4"][1]["text_config"] | {"vocab_size": VOCABULARY}
     zoo.tiny_model("llama4", text_config=text).save_pretrained(tmp_path / "model")

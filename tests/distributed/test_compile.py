@@ -17,7 +17,7 @@ full = pytest.mark.full
     ("family", "size", "overrides"),
     [
         ("llama", 1, []),
-        ("llama", 2, ["parallel.tp=2", "train.activation_checkpointing=true"]),
+        pytest.param("llama", 2, ["parallel.tp=2", "train.activation_checkpointing=true"], marks=full),
         pytest.param("mixtral", 2, ["train.activation_checkpointing=selective"], marks=full),
         pytest.param("llama", 2, ["parallel.cp=2"], marks=full),
         pytest.param("gpt_oss", 1, ["train.activation_checkpointing=offload"], marks=full),
@@ -55,10 +55,8 @@ def random_rows(count):
     ]
 
 
-@pytest.mark.parametrize(
-    ("mode", "inductor"),
-    [("true", False), pytest.param("reduce-overhead", False, marks=full), pytest.param("true", True, marks=full)],
-)
+@full
+@pytest.mark.parametrize(("mode", "inductor"), [("true", False), ("reduce-overhead", False), ("true", True)])
 def test_thirty_steps_of_random_lengths_compile_nothing(cases, mode, inductor):
     rows = random_rows(51)  # the last step of each epoch has one example, and leaves a rank with none
     options = (
@@ -74,8 +72,9 @@ def test_thirty_steps_of_random_lengths_compile_nothing(cases, mode, inductor):
     assert result.column("eval_loss") == pytest.approx(eager.column("eval_loss"), rel=1e-4)
 
 
-@pytest.mark.parametrize("checkpointing", [pytest.param("false", marks=full), "true"])
-@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=full)])
+@full
+@pytest.mark.parametrize("checkpointing", ["false", "true"])
+@pytest.mark.parametrize("inductor", [False, True])
 def test_bfloat16_trains_compiled_and_loads_in_peft(cases, checkpointing, inductor):
     options = (
         "model.dtype=bfloat16",

@@ -9,11 +9,11 @@ from ftkit.errors import UserError
 from ftkit.models import anatomy
 from tests.support import oracle
 from tests.support.building import trainer_for
-from tests.support.cases import SHARDED, Result, assert_same, run_ftkit
+from tests.support.cases import RESIDENT, SHARDED, Result, assert_same, run_ftkit
 from tests.support.compiled import train_compiled
 from tests.support.zoo import LISTED, UNLISTED
 
-QUICK = ("gemma2", "phi3", "mixtral", "gpt2", "cohere", "qwen3_5", "gemma4", "nemotron_h")
+QUICK = ("gemma2", "mixtral", "gpt2", "cohere", "qwen3_5", "gemma4", "nemotron_h")
 
 
 def families(names):
@@ -27,10 +27,18 @@ def assert_peft_reproduces_the_validation_loss(cases, family, result):
     assert result.column("eval_loss") == pytest.approx([oracle.mean_loss(model, cases.rows)], rel=1e-5)
 
 
-@pytest.mark.parametrize("layout", ["parallel.dp_shard=2", "parallel.tp=2"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        ("parallel.tp=2", RESIDENT),
+        pytest.param(("parallel.tp=2", SHARDED), marks=pytest.mark.full),
+        pytest.param(("parallel.dp_shard=2",), marks=pytest.mark.full),
+    ],
+    ids=" ".join,
+)
 @pytest.mark.parametrize("family", families(LISTED))
 def test_a_listed_family_takes_the_fast_path(cases, family, layout):
-    result = cases.check(family, 2, layout, "train.self_check=error", f"dataset.val_path={cases.data}")
+    result = cases.check(family, 2, *layout, "train.self_check=error", f"dataset.val_path={cases.data}")
     assert result.plan["path"]["value"] == "fast"
     assert_peft_reproduces_the_validation_loss(cases, family, result)
 

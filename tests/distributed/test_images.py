@@ -28,12 +28,12 @@ def pictures(cases):
 @pytest.mark.parametrize(
     ("family", "modes", "size", "overrides"),
     [
-        ("idefics3", ADAPTED, 2, [SMALL, RECOMPUTE]),
+        pytest.param("idefics3", ADAPTED, 2, [SMALL, RECOMPUTE], marks=full),
         ("llama4", ("lora", "full"), 2, ["parallel.tp=2"]),
         ("qwen3_vl", ADAPTED, 2, ["parallel.tp=2", RECOMPUTE]),
         ("qwen3_5", ("frozen", "full"), 1, []),
         ("gemma3", ("lora", "full"), 2, ["parallel.cp=2"]),
-        ("gemma4", ADAPTED, 2, [SMALL, SHARDED]),
+        pytest.param("gemma4", ADAPTED, 2, [SMALL, SHARDED], marks=full),
         pytest.param("qwen3_vl", WHOLE, 1, [], marks=full),
         pytest.param("qwen3_vl", ("frozen", "lora"), 2, ["parallel.cp=2", SHARDED, RECOMPUTE], marks=full),
         pytest.param("qwen3_vl_moe", FROZEN, 2, [SMALL, "parallel.ep=2"], marks=full),

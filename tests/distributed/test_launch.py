@@ -37,13 +37,14 @@ def wait_for_hang(run, *launchers):
     wait_until(lambda: run.folder.with_suffix(".hang").exists() or any(each.poll() is not None for each in launchers))
 
 
+@full
 @pytest.mark.parametrize(
     ("number", "size", "target", "status"),
     [
         (signal.SIGUSR1, 2, "launcher", 128 + signal.SIGUSR1),
-        pytest.param(signal.SIGTERM, 1, "launcher", 143, marks=full),
-        pytest.param(signal.SIGTERM, 2, "rank", 143, marks=full),
-        pytest.param(signal.SIGKILL, 1, "launcher", -9, marks=full),  # the rank notices that its launcher is gone
+        (signal.SIGTERM, 1, "launcher", 143),
+        (signal.SIGTERM, 2, "rank", 143),
+        (signal.SIGKILL, 1, "launcher", -9),  # the rank notices that its launcher is gone
     ],
 )
 def test_a_signal_saves_and_shows_in_the_exit_status(cases, run, log, number, size, target, status):

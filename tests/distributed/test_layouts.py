@@ -18,6 +18,7 @@ SETTINGS = {
     "offload": ["parallel.cpu_offload=true", "train.micro_batch_tokens=40"],
     "only the optimizer offloaded": ["parallel.cpu_offload=true", "parallel.keep_gathered=true"],
 }
+QUICK_ON_SEVERAL_RANKS = {(2, "defaults"), (2, "unpacked"), (2, "offload"), (3, "small micro-batches")}
 LAYOUTS = {
     "tp2": (2, "parallel.tp=2"),
     "cp2": (2, "parallel.cp=2"),
@@ -33,7 +34,7 @@ EXPERT_LAYOUTS = {
     "fsdp4-ep2": (4, "parallel.ep=2"),
     "hsdp2x2-ep2": (4, "parallel.dp_replicate=2", "parallel.ep=2"),
 }
-SLOW_WITH_EXPERTS = ("hsdp2x2", "cp2-tp2", "tp2-ep1", "hsdp2x2-ep2")
+QUICK_WITH_EXPERTS = ("fsdp2", "ep2", "tp2-ep2")
 # Between them, the two cover both optimizer kernels on every layout, and accumulation with recomputation and tiles.
 VARIANTS = {
     "fused": ["optimizer.implementation=fused", "train.self_check=error"],
@@ -46,8 +47,14 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        pytest.param(size, settings, marks=[full] * (size != 1 and (size, settings) not in QUICK_ON_SEVERAL_RANKS))
+        for size in (1, 2, 3)
+        for settings in SETTINGS
+    ],
+)
 def test_fsdp_equals_the_oracle(cases, size, settings):
     cases.check("llama", size, *SETTINGS[settings])
 
@@ -59,7 +66,7 @@ def test_tiles_equal_the_oracle_in_every_kind_of_block(cases, family, size):
 
 
 @pytest.mark.parametrize("variant", ["fused", pytest.param("foreach", marks=full)])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=[full] * (each == "cp2-tp2")) for each in LAYOUTS])
 def test_llama_equals_the_oracle(cases, layout, variant):
     cases.check("llama", *LAYOUTS[layout], *VARIANTS[variant])
 
@@ -67,7 +74,7 @@ def test_llama_equals_the_oracle(cases, layout, variant):
 @pytest.mark.parametrize("variant", ["foreach", pytest.param("fused", marks=full)])
 @pytest.mark.parametrize(
     "layout",
-    [pytest.param(each, marks=[full] * (each in SLOW_WITH_EXPERTS)) for each in LAYOUTS | EXPERT_LAYOUTS],
+    [pytest.param(each, marks=[full] * (each not in QUICK_WITH_EXPERTS)) for each in LAYOUTS | EXPERT_LAYOUTS],
 )
 def test_llama4_equals_the_oracle(cases, layout, variant):
     cases.check("llama4", *(LAYOUTS | EXPERT_LAYOUTS)[layout], *VARIANTS[variant])
@@ -89,17 +96,19 @@ def test_eight_ranks_equal_the_oracle(cases, family, layout, variant):
     cases.check(family, 8, *layout, *VARIANTS[variant])
 
 
-@pytest.mark.parametrize("layout", [(1,), (3,), (4, "parallel.tp=2")])
+@pytest.mark.parametrize("layout", [(1,), (3,), pytest.param((4, "parallel.tp=2"), marks=full)])
 def test_tied_embeddings_and_biases(cases, layout):
     cases.check("llama_tied", *layout)
 
 
-@pytest.mark.parametrize("mode", ["selective", "offload"])
+@pytest.mark.parametrize("mode", ["selective", pytest.param("offload", marks=full)])
 def test_recomputation_modes_with_experts_and_tp(cases, mode):
     cases.check("llama4", 2, "parallel.tp=2", "parallel.ep=2", f"train.activation_checkpointing={mode}")
 
 
-@pytest.mark.parametrize(("rank", "layout"), [(1, (2,)), (3, (4, "parallel.tp=2")), (1, (4, "parallel.tp=2"))])
+@pytest.mark.parametrize(
+    ("rank", "layout"), [(1, (2,)), *(pytest.param(rank, (4, "parallel.tp=2"), marks=full) for rank in (3, 1))]
+)
 def test_lora_ranks_that_leave_shards_uneven_or_empty(cases, rank, layout):
     adapter = cases.adapter("llama4", rank)
     expected = oracle.train(cases.model("llama4"), adapter, cases.rows, STEPS, BATCH_SIZE)
@@ -118,7 +127,9 @@ def test_the_oracles_runs_are_clipped(cases):
     assert min(cases.expected("llama").grad_norms + cases.expected("llama4").grad_norms) > 0.5
 
 
-@pytest.mark.parametrize("layout", [(2,), (2, "parallel.tp=2"), (4, "parallel.tp=2", "parallel.ep=4")])
+@pytest.mark.parametrize(
+    "layout", [(2,), (2, "parallel.tp=2"), pytest.param((4, "parallel.tp=2", "parallel.ep=4"), marks=full)]
+)
 def test_a_new_adapter_depends_on_the_seed_alone(cases, layout):
     alone = cases.train("llama4", 1, "lora.init_from=null", "dataset.shuffle=true")
     assert_same(cases.train("llama4", *layout, "lora.init_from=null", "dataset.shuffle=true").outcome, alone.outcome)

@@ -76,6 +76,7 @@ def test_validation_weighs_tokens_and_leaves_training_alone(cases):
     assert result.column("eval_loss")[-1] == pytest.approx(oracle.mean_loss(model, cases.rows), rel=1e-5)
 
 
+@pytest.mark.full
 def test_dropout_is_seeded_and_off_in_validation(cases):
     options = ("lora.dropout=0.3", f"dataset.val_path={cases.data}")
     first, again, other = (cases.train("mixtral", 2, *options, f"seed={seed}") for seed in (1, 1, 2))

@@ -79,6 +79,7 @@ def test_a_killed_rank_ends_the_others_wherever_they_are(start):
 _SHORT_TIMEOUT = "parallel.timeout_minutes=0.1"
 
 
+@pytest.mark.full
 def test_a_frozen_rank_is_reported_as_stalled(start, run):
     with start(3, words=["train.max_steps=100000", _SHORT_TIMEOUT]) as nodes:
         wait_until(lambda: "step 2" in nodes.said())

@@ -39,6 +39,7 @@ def test_the_same_layout_continues_bit_for_bit_with_dropout_in_bfloat16(cases, l
     assert_identical(cases.train("llama", *words, *auto(died_after(cases, unbroken, 4))), unbroken)
 
 
+@full
 def test_ranks_agree_on_when_the_minutes_are_up(cases):
     run = cases.train("llama", 2, "checkpoint.every_minutes=1e-9", "checkpoint.keep_last=null")
     assert saved_names(run) == ["step_000001", "step_000002", "step_000003"]

@@ -105,6 +105,7 @@ def test_a_scorer_that_cannot_judge_is_refused(chat, figures, scorers, tmp_path,
         figures(chat.run.folder, data, "--metric", f"{scorers}{scorer}" if ":" in scorer else scorer)
 
 
+@pytest.mark.full
 def test_a_file_of_prompts_the_python_api_and_a_merged_model(chat, figures, tmp_path):
     model = oracle.load_adapted(chat.base, chat.run.folder / "adapter")
     rows = [{"prompt": "22", "answer": "\u202e"}, {"messages": turns("1", "one", "and?"), "id": 7}, {"prompt": "1"}]

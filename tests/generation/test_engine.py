@@ -50,7 +50,7 @@ def expected_answers(cases, family, prompts):
     return [greedy(model, prompt, LIMIT, STOPS) for prompt in prompts]
 
 
-@pytest.mark.parametrize("family", everyday((*FAST, "mamba", "jamba", "bloom", "qwen3_5", "bamba"), 0, 1, 2, 3, 4, 10))
+@pytest.mark.parametrize("family", everyday((*FAST, "mamba", "jamba", "bloom", "qwen3_5", "bamba"), 0, 1, 2, 10))
 @pytest.mark.parametrize("prompts", [PROMPTS, APART], ids=["shared", "apart"])
 def test_greedy_answers_are_pefts(cases, family, prompts):
     (ours,) = cases.ranks.run(1, answers, cases.overrides(family), prompts)

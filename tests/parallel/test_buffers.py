@@ -74,7 +74,13 @@ def buffers_after_building(overrides):
         return {name: (each.dtype, each.tolist(), name in model.state_dict()) for name, each in model.named_buffers()}
 
 
-@pytest.mark.parametrize("layout", ["parallel.dp_shard=2", "parallel.tp=2", "parallel.cpu_offload=true"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.dp_shard=2",
+        *(pytest.param(each, marks=pytest.mark.full) for each in ("parallel.tp=2", "parallel.cpu_offload=true")),
+    ],
+)
 def test_bfloat16_leaves_rotary_buffers_exact_on_every_layout(cases, layout):
     expected = {name: (each.dtype, each.tolist(), False) for name, each in tiny_model("llama4").named_buffers()}
     assert torch.complex64 in {dtype for dtype, _, _ in expected.values()}

@@ -144,10 +144,8 @@ def test_every_recipe_has_a_check_and_every_check_one_name():
     assert not [file.stem for file in (ROOT / "recipes").glob("*.py") if f"recipe={file.stem}" not in words]
 
 
-@pytest.mark.parametrize(
-    "only",
-    ["recipe-lora", *(pytest.param(part, marks=pytest.mark.full) for part in ("commands", "ranks", "speed-135m"))],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("only", ["recipe-lora", "commands", "ranks", "speed-135m"])
 def test_the_small_version_passes(tmp_path, only):
     command = ["make", "qualify", f"OUT={tmp_path}", f"ONLY={only}", "MINUTES=9", f"PYTHON={sys.executable}"]
     done = subprocess.run(

@@ -44,7 +44,7 @@ def assert_answers(cases, family, result, step=3):
     ("family", "size", "overrides"),
     [
         ("gemma2", 1, ["train.micro_batch_tokens=20"]),
-        ("llama4", 2, ["parallel.tp=2"]),
+        pytest.param("llama4", 2, ["parallel.tp=2"], marks=full),
         pytest.param("gpt_oss", 2, ["parallel.cp=2"], marks=full),
         pytest.param("gpt2", 2, [], marks=full),
         pytest.param("mixtral", 2, ["parallel.ep=2", "train.activation_checkpointing=true"], marks=full),

@@ -72,6 +72,7 @@ def test_a_copied_earlier_checkpoint_continues_the_run_in_another_folder(cases, 
     assert not [artifact for artifact in after.all("artifact") if artifact.type == "model"]
 
 
+@full
 def test_the_runs_of_a_sweep_from_one_checkpoint_each_get_their_own(cases, first, tmp_path, monkeypatch):
     for name, value in sealed_environment(tmp_path).items():
         monkeypatch.delenv(name) if value is None else monkeypatch.setenv(name, value)

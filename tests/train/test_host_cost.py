@@ -14,7 +14,11 @@ def model(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("size", "compiled", "most"),
-    [(1, False, 0.6), (2, False, 0.5), pytest.param(1, True, 0.25, marks=pytest.mark.full)],
+    [
+        (1, False, 0.6),
+        pytest.param(2, False, 0.5, marks=pytest.mark.full),
+        pytest.param(1, True, 0.25, marks=pytest.mark.full),
+    ],
 )
 def test_a_step_has_far_fewer_operations_than_pefts(ranks, model, size, compiled, most):
     words = (f"train.compile={compiled}", "train.self_check=off")
