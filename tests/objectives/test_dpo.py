@@ -197,3 +197,8 @@ def test_the_first_loss_is_ln_2_in_bfloat16_and_from_a_new_adapter(dpo):
 def test_a_key_that_the_loss_does_not_read_is_refused(dpo, word):
     with pytest.raises(UserError, match=f"{word.partition('=')[0]} applies to"):
         dpo.train(1, "dpo.loss=ipo", word)
+
+
+def test_orpo_without_its_supervised_term_is_refused(dpo):
+    with pytest.raises(UserError, match="orpo needs its supervised term"):
+        dpo.train(1, "dpo.loss=orpo", "dpo.sft_weight=0", "dpo.sft_on_prompt=false")

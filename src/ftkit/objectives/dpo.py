@@ -44,7 +44,12 @@ class PreferenceLoss(Objective):
             )
         if config.simpo_gamma != DpoConfig.simpo_gamma and config.loss != "simpo":
             raise UserError(f"dpo.simpo_gamma applies to dpo.loss=simpo, not to {config.loss}. Leave it out.")
-        if config.sft_on_prompt and not config.sft_weight and config.loss != "orpo":
+        if config.loss == "orpo" and not config.sft_weight:
+            raise UserError(
+                "dpo.loss=orpo needs its supervised term, and dpo.sft_weight is 0, as in the config.yaml of a run with "
+                "another loss. For ORPO's own values, set dpo.sft_weight=auto dpo.sft_on_prompt=auto dpo.beta=auto."
+            )
+        if config.sft_on_prompt and not config.sft_weight:
             raise UserError("dpo.sft_on_prompt applies to the term of dpo.sft_weight, which is 0. Leave it out.")
 
     @classmethod
