@@ -1,8 +1,10 @@
 """Reward models against transformers' own classification models and PEFT."""
 
+import dataclasses
 import functools
 import json
 import math
+import shutil
 
 import pytest
 import torch
@@ -10,7 +12,10 @@ import transformers
 
 import ftkit
 from ftkit.cli import eval as eval_command
+from ftkit.config.compose import compose
+from ftkit.dry_run.job import describe_job, planned_world
 from ftkit.errors import UserError
+from tests.data.tiny import byte_tokenizer, trl_template
 from tests.support import heads, oracle
 from tests.support.cases import BATCH_SIZE, STEPS, assert_same, write_rows
 from tests.support.preferences import PAIRS
@@ -100,6 +105,36 @@ def test_grpo_is_rewarded_by_a_reward_model(cases):
         answer = {"role": "assistant", "content": tokenizer.decode(rollout["completion_ids"], skip_special_tokens=True)}
         expected = heads.reward(model, tokenizer, [*PAIRS[rollout["row"]]["prompt"], answer])
         assert rollout["reward"] == pytest.approx(expected.item(), abs=1e-5)
+
+
+@pytest.mark.parametrize(("fast_bfloat16", "element"), [(True, 2), (False, 4)])
+def test_the_plan_of_grpo_counts_a_reward_model(cases, tmp_path, fast_bfloat16, element):
+    base, judge = start(cases, "llama")
+    shutil.copytree(judge, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "ftkit.yaml").write_text("dataset: {}\ntrained_on: {sets: [], dtype: bfloat16}")
+    keys = ("recipe=lora_grpo_distributed", f"model.path={base}", "lora.init_from=null", "train.global_batch_size=1")
+    keys += ("grpo.samples=2", "grpo.max_new_tokens=1", "dataset.max_seq_len=2")
+    words = cases.overrides("llama", *keys, rows=[{"input_ids": [5]}])
+    world = dataclasses.replace(planned_world("cuda", 1, 80), fast_bfloat16=fast_bfloat16)
+    (file := tmp_path / "rewards.py").write_text("def nothing(): ...")
+    plans = [
+        describe_job(compose([*words, f"grpo.rewards=[{reward}]"]).config, world).plans()[0]
+        for reward in (tmp_path, f"{file}:nothing")
+    ]
+    weights = element * heads.load_base(base, 1).num_parameters()
+    assert weights < plans[0].memory - plans[1].memory < 1.5 * weights
+    assert plans[0].generation.peak_bytes - plans[1].generation.peak_bytes == plans[0].memory - plans[1].memory
+
+
+@pytest.mark.parametrize(
+    ("template", "answer"), [("deepseek_r1_distill", "<think>a</think>b"), ("qwen3", "<think>a<think>b</think>c")]
+)
+def test_a_sampled_answer_that_the_template_would_lose_part_of_is_read_whole(cases, tmp_path, template, answer):
+    shutil.copytree(start(cases, "llama")[1], tmp_path, dirs_exist_ok=True)
+    byte_tokenizer(trl_template(template)).save_pretrained(tmp_path)
+    judge = ftkit.RewardModel(tmp_path, "cpu")
+    usual, odd = (judge.tokenizer.decode(judge.encode("Why?", each)) for each in ("Because", answer))
+    assert odd == usual.replace("Because", answer)
 
 
 @full

@@ -8,12 +8,25 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ftkit.data.cache import digest, file_digest
 from ftkit.errors import UserError, nearest
+
+_already_run: ContextVar[dict[Path, ModuleType] | None] = ContextVar("already_run", default=None)
+
+
+@contextlib.contextmanager
+def files_run_once() -> Iterator[None]:
+    """Have the functions that the block loads from one file share its module, as they would after an import."""
+    token = _already_run.set({})
+    try:
+        yield
+    finally:
+        _already_run.reset(token)
 
 
 class UserFunction:
@@ -52,7 +65,7 @@ class UserFunction:
             raise UserError(f"{self.subject}: there is no file {file}.")
         try:
             with _importing_from(file.parent if file else Path.cwd()), contextlib.redirect_stdout(sys.stderr):
-                return _run_file(file) if file else importlib.import_module(where)
+                return _run_file(file, self._key) if file else importlib.import_module(where)
         except (Exception, SystemExit) as error:
             raise UserError(f"Cannot load {self.subject}: {_describe(error, [file] if file else [])}.") from error
 
@@ -68,11 +81,18 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _run_file(file: Path) -> ModuleType:
-    """Execute a file as a module, from its text, since cached bytecode can outlive a quick edit."""
-    module = ModuleType(f"ftkit_user_code_{digest(str(file))}")
+def _run_file(file: Path, key: str) -> ModuleType:
+    """Execute a file as a module, from its text, since cached bytecode can outlive a quick edit.
+
+    Each key has a module of its own in `sys.modules`, where pickle looks up a function that goes to a process pool.
+    """
+    if (known := _already_run.get()) and file in known:
+        return known[file]
+    module = ModuleType(f"ftkit_user_code_{digest([str(file), key])}")
     module.__file__, sys.modules[module.__name__] = str(file), module
     exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    if known is not None:
+        known[file] = module
     return module
 
 

@@ -142,6 +142,8 @@ def _notes(dry_run: DryRun) -> Iterator[str]:
         yield f"the run generates {choice.value} {choice.reason}"
     if job.lengths.work.image_share:
         yield "the vision encoder's activations are a rough estimate, not traced"
+    if held := job.work.held_on(job.world):
+        yield f"the activations include {_size(held)} that the objective holds, such as a reward model on rank 0"
     for each in job.frozen:
         yield f"the weights include the {each.declared.name}'s {each.description.sizes.parameters:,} parameters"
 

@@ -64,13 +64,14 @@ class Job:
 
     def plans(self) -> tuple[Plan, list[Plan]]:
         """Return the trained and the frozen models' plans: the most frugal ones, if a real run would be refused."""
-        world = self.world
 
         def plan_one(config: Config, model: ModelDescription, work: Workload) -> Plan:
-            try:
-                return make_plan(config, model, work, world)
-            except WeightsTooLarge as error:
-                return make_plan(config, model, work, dataclasses.replace(world, memory=world.memory + error.lacking))
+            world = self.world
+            while True:
+                try:
+                    return make_plan(config, model, work, world)
+                except WeightsTooLarge as error:
+                    world = dataclasses.replace(world, memory=world.memory + error.lacking)
 
         return plan_models(self.config, self.model, self.frozen, self.work, plan_one)
 

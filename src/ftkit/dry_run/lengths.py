@@ -86,7 +86,9 @@ class Assumed:
         fitting = max(1, plan.packing.micro_batch_tokens // self.work.longest) if plan.packing.together else 1
         apart = dataclasses.replace(plan.packing, share_prefixes=False)
         rounds = -(-share // fitting)
-        examples = dict.fromkeys(range(-(-share // rounds)), example)
+        # Sampled answers of other lengths may be dealt in fewer rounds, and so fill a micro-batch.
+        count = min(share, fitting) if self.work.generates_examples else -(-share // rounds)
+        examples = dict.fromkeys(range(count), example)
         return Heaviest(examples, apart, len(micro_batches(examples, apart)[0].input_ids), rounds)
 
 

@@ -91,7 +91,7 @@ def predict(job: Job) -> Prediction:
     gc.freeze()  # a trace's many objects would have the collector walk through all of torch, again and again
     try:
         trace = trace_step(job, plan, frozen_plans, heaviest)
-        trace.memory["activations"] += _vision_activations(job, plan, heaviest.tokens) + job.work.held_bytes
+        trace.memory["activations"] += _vision_activations(job, plan, heaviest.tokens) + job.work.held_on(job.world)
     except untraceable:
         trace = None
     finally:

@@ -22,12 +22,12 @@ from ftkit.objectives.rollouts import (
     Rewarder,
     Rollout,
     answered,
-    forget_rewards,
     load_rewards,
     question_of,
     rollout_figures,
     with_advantages,
     with_generation,
+    with_reward_models,
 )
 from ftkit.objectives.sft import NextTokenLoss
 from ftkit.plan.workload import Workload
@@ -51,7 +51,6 @@ class PolicyGradientLoss(Objective):
             raise UserError(f"GRPO samples answers, and model.path={setup.config.model.path} generates none.")
         if config.updates == 1 and (config.clip_high is not None or config.clip != type(config).clip):
             raise UserError("grpo.clip and .clip_high act from a step's second update on. Set grpo.updates=2 or more.")
-        forget_rewards()
         load_rewards(config)
 
     @classmethod
@@ -69,9 +68,8 @@ class PolicyGradientLoss(Objective):
     def workload(cls, setup: Setup, work: Workload) -> Workload:
         """Plan for each prompt's whole group, whose answers are taken to be half as long as they may be."""
         config, prompt = setup.config.grpo, work.mean_length
-        work = with_generation(
-            setup, work, setup.config.train.global_batch_size * config.samples, config.max_new_tokens
-        )
+        answers = setup.config.train.global_batch_size * config.samples
+        work = with_reward_models(config, with_generation(setup, work, answers, config.max_new_tokens), answers)
         length = min(prompt + config.max_new_tokens / 2, work.longest)
         distinct = prompt * (1 - work.shared) + config.samples * (length - prompt)
         shared = 1 - distinct / (config.samples * length)

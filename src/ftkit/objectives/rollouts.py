@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from ftkit.config.grpo import GrpoConfig
 from ftkit.config.positions import position_limit
 from ftkit.data.example import IGNORED, Example
 from ftkit.data.model_limits import read_limits
+from ftkit.data.user_function import files_run_once
 from ftkit.errors import UserError
 from ftkit.generation.requests import Completion, Request, SamplingOptions
 from ftkit.generation.stopping import Stop, stop_of
@@ -23,7 +23,7 @@ from ftkit.objectives.context import RunContext, Setup
 from ftkit.plan.workload import GenerationWork, Workload
 from ftkit.scorers.builtin import BUILT_IN
 from ftkit.scorers.questions import Question
-from ftkit.scorers.reward_model import RewardModelScorer
+from ftkit.scorers.reward_model import RewardModel, RewardModelScorer
 from ftkit.scorers.scorer import Answer, Score, Scorer, check_names, load_scorer, on_first_rank
 
 _EPSILON = 1e-4  # added to a group's standard deviation, as in TRL
@@ -95,32 +95,38 @@ class Rollout:
         }
 
 
-@functools.cache
-def _load_once(name: str) -> Scorer:
-    """Load a scorer once for a run: its file may be slow to run, and the scorer learns the data's columns."""
-    return load_scorer(name, "grpo.rewards")
+def load_rewards(config: GrpoConfig) -> list[Scorer]:
+    """Load `grpo.rewards`: scorers, and reward models, whose weights are not read yet.
+
+    A run loads them once, since a file may be slow to run and a scorer learns the data's columns. The next run has
+    another `config` object, and so sees the files as they are then.
+    """
+    return _load_rewards(config, id(config))
 
 
-def forget_rewards() -> None:
-    """Have the next run load its rewards again, since their files may have been edited."""
-    _load_once.cache_clear()
-
-
-def load_rewards(config: GrpoConfig, device: torch.device | None = None) -> list[Scorer]:
-    """Load `grpo.rewards`: scorers, and reward models, whose weights are read onto `device` when they first score."""
+@functools.lru_cache(maxsize=1)
+def _load_rewards(config: GrpoConfig, _identity: int) -> list[Scorer]:
     if not config.rewards:
         raise UserError("GRPO needs a reward. Set grpo.rewards=[final_number], or [FILE.py:function] for your own.")
     if config.reward_weights and len(config.reward_weights) != len(config.rewards):
         raise UserError(f"grpo.reward_weights needs {len(config.rewards)} numbers, one for each of grpo.rewards.")
     scorers: list[Scorer] = []
-    for name in config.rewards:
-        if name not in BUILT_IN and (os.path.isdir(os.path.expanduser(name)) or ("/" in name and ":" not in name)):
-            number = 1 + sum(isinstance(each, RewardModelScorer) for each in scorers)
-            scorers.append(RewardModelScorer(name, "reward_model" + f"_{number}" * (number > 1), device))
-        else:
-            scorers.append(_load_once(name))
+    with files_run_once():
+        for name in config.rewards:
+            if name not in BUILT_IN and (os.path.isdir(os.path.expanduser(name)) or ("/" in name and ":" not in name)):
+                number = 1 + sum(isinstance(each, RewardModelScorer) for each in scorers)
+                scorers.append(RewardModelScorer("reward_model" + f"_{number}" * (number > 1), RewardModel(name)))
+            else:
+                scorers.append(load_scorer(name, "grpo.rewards"))
     check_names([each.name for each in scorers], "grpo.rewards")
     return scorers
+
+
+def with_reward_models(config: GrpoConfig, work: Workload, answers: int) -> Workload:
+    """Return `work` with the memory of the reward models, which rank 0 holds and which score `answers` at a time."""
+    models = [each.model for each in load_rewards(config) if isinstance(each, RewardModelScorer)]
+    usual, upcast = (sum(each.memory(answers, work.longest, fast) for each in models) for fast in (True, False))
+    return replace(work, held_bytes=work.held_bytes + usual, upcast_bytes=work.upcast_bytes + upcast - usual)
 
 
 def question_of(prompt: Example, index: int, stop: Stop) -> Question:
@@ -134,7 +140,10 @@ class Rewarder:
     """Scores answers on rank 0, and gives every rank the same rollouts, or the same error."""
 
     def __init__(self, context: RunContext, config: GrpoConfig) -> None:
-        self._context, self._scorers = context, load_rewards(config, context.world.device)
+        self._context, device = context, context.world.device
+        self._scorers = [
+            each.on(device) if isinstance(each, RewardModelScorer) else each for each in load_rewards(config)
+        ]
         self._weights = config.reward_weights or [1.0] * len(self._scorers)
 
     def __call__(

@@ -22,7 +22,7 @@ _BUSY_TOKENS = 4096  # an accelerator's are, up to about here
 
 
 class WeightsTooLarge(UserError):
-    """The base weights alone do not fit. `lacking` is the bytes by which a rank's part exceeds its memory."""
+    """The base weights do not fit, or not with one sequence's KV cache. `lacking` is the bytes that a rank lacks."""
 
     def __init__(self, message: str, lacking: int = 0) -> None:
         super().__init__(message)
@@ -63,8 +63,9 @@ def fit(
     if (weights := memory.weights(keep_gathered)) > size:
         shardable = config.parallel.keep_gathered is True and memory.weights(keep_gathered=False) < weights
         raise WeightsTooLarge(
-            f"Out of memory: the base weights take {weights / GIB:.1f} GiB on each rank, which has {size / GIB:.1f} "
-            f"GiB. Use {'parallel.keep_gathered=auto' if shardable else 'more ranks'}, model.dtype=bfloat16, "
+            f"Out of memory: the base weights take {weights / GIB:.1f} GiB on each rank, which has "
+            f"{max(0, size) / GIB:.1f} GiB{' left beside a teacher or a reward model' * bool(work.held_bytes)}. "
+            f"Use {'parallel.keep_gathered=auto' if shardable else 'more ranks'}, model.dtype=bfloat16, "
             "model.quantization=nf4, or on accelerators parallel.cpu_offload=true. ftkit plan says what would fit.",
             lacking=weights - size,
         )

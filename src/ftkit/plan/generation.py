@@ -3,9 +3,8 @@
 import dataclasses
 import math
 
-from ftkit.errors import UserError
 from ftkit.models.description import ModelDescription
-from ftkit.plan.fitting import USABLE
+from ftkit.plan.fitting import USABLE, WeightsTooLarge
 from ftkit.plan.memory import MemoryModel
 from ftkit.plan.plan import Choices, GenerationPlan
 from ftkit.plan.workload import Workload
@@ -55,10 +54,11 @@ def plan_generation(
         return plan
 
     one = plan.sequence_bytes + longest * plan.token_bytes
-    if one > size - memory.weights(keep_gathered):
-        raise UserError(
+    if (lacking := one + memory.weights(keep_gathered) - size) > 0:
+        raise WeightsTooLarge(
             f"Out of memory: the KV cache of one sequence of {longest:,} tokens takes {one / GIB:.1f} GiB beside the "
-            f"weights, and a rank has {size / GIB:.1f} GiB. Generate fewer tokens, or add ranks and parallel.tp."
+            f"weights, and a rank has {size / GIB:.1f} GiB. Generate fewer tokens, or add ranks and parallel.tp.",
+            lacking,
         )
     copies = layout.dp_replicate * layout.dense_shards
     count = min(-(-work.generation.sequences // copies), plan.batch_size, plan.sequences_that_fit(longest))

@@ -70,7 +70,7 @@ def make_plan(
     def memory_of(layout: Layout) -> MemoryModel:
         return memory_model(config, model, targets, layout, dtype, fast, world, work.image_share)
 
-    room = world.memory - work.held_bytes
+    room = world.memory - (held := work.held_on(world))
     memory, fitted, seconds, _ = choose_strategy(
         config, layouts, memory_of, room, work, together, sharing, flops, choices
     )
@@ -84,6 +84,8 @@ def make_plan(
             )
         return make_plan(config, model, work, world, {**ruled_out, STORED_FORMAT: f"sharding {obstacle}"})
     generation = plan_generation(model, memory, fitted.keep_gathered, room, work, world.device.type, choices)
+    if generation.peak_bytes:
+        generation = dataclasses.replace(generation, peak_bytes=generation.peak_bytes + held)
     steps, warmup = _choose_steps(config, work, choices)
 
     tokens = steps * work.step_examples(config.train.global_batch_size) * work.mean_length * (1 - work.shared * sharing)
@@ -125,7 +127,7 @@ def make_plan(
         steps=steps,
         warmup_steps=warmup,
         flops=flops,
-        memory=max(fitted.memory, generation.peak_bytes) + work.held_bytes,
+        memory=max(fitted.memory + held, generation.peak_bytes),
         choices=tuple(choices),
         resting_memory=memory.fixed(fitted.keep_gathered),
         routing_margin=fitted.routing_margin,

@@ -10,6 +10,7 @@ from ftkit.config.schema import Config
 from ftkit.data.batching.dealing import Prefixes
 from ftkit.data.batching.order import Order
 from ftkit.data.prepare import Data
+from ftkit.runtime.world import World
 
 _SAMPLED_STEPS = 4
 
@@ -55,6 +56,7 @@ class Workload:
     generation: GenerationWork | None = None
     # What a second model, such as a teacher, asks of the run.
     held_bytes: int = 0
+    upcast_bytes: int = 0  # held on top of those, where the device has no bfloat16 instructions
     apart_because: str | None = None
     fixed_sizes: bool = False
 
@@ -62,6 +64,10 @@ class Workload:
     def generates_examples(self) -> bool:
         """Whether each step trains on answers that it generates."""
         return self.generation is not None and self.generation.passes_each_step > 0
+
+    def held_on(self, world: World) -> int:
+        """Return the bytes that a rank holds beside the trained model."""
+        return self.held_bytes + self.upcast_bytes * (not world.fast_bfloat16)
 
     def step_examples(self, batch_size: int) -> int:
         """Return how many examples a step of `batch_size` rows trains on."""

@@ -16,6 +16,7 @@ import transformers
 from ftkit.checkpoint.merged.adaptation import read_adaptation
 from ftkit.checkpoint.merged.change import Change
 from ftkit.checkpoint.merged.weights import MergedWeights
+from ftkit.checkpoint.peft_loading import attach_adapter
 from ftkit.config.adapter_defaults import find_adapter
 from ftkit.config.compose import compose
 from ftkit.config.head import read_head
@@ -30,6 +31,7 @@ from ftkit.data.rows import BadRow
 from ftkit.data.sources.source import training_sources
 from ftkit.data.tokenizer import load_tokenizer
 from ftkit.errors import UserError
+from ftkit.models.description import ModelDescription
 from ftkit.runtime.device import has_fast_bfloat16
 from ftkit.scorers.questions import Question
 from ftkit.scorers.scorer import Answer, Score, Scorer, completion_of, prompt_of
@@ -37,6 +39,7 @@ from ftkit.scorers.scorer import Answer, Score, Scorer, completion_of, prompt_of
 Text = str | Sequence[Mapping[str, Any]]  # a text, or chat messages
 
 _BATCH_TOKENS = 8192  # with padding
+_EAGER_ONLY = {"softcap", "sinks"}  # the features of attention that transformers' other kernels leave out
 
 
 class RewardModel:
@@ -76,7 +79,10 @@ class RewardModel:
         return self.score_tokens([self.encode(*each) for each in zip(prompts, completions, strict=True)])
 
     def encode(self, prompt: Text, completion: Text, tools: Any = None) -> np.ndarray:
-        """Return the tokens that training would have made of this prompt and answer, as one side of a pair."""
+        """Return the tokens that training would have made of this prompt and answer, as one side of a pair.
+
+        An answer that training would have refused goes between the template's tokens as it is.
+        """
         try:
             asked, answer = _messages(prompt, "user"), _messages(completion, "assistant")
             if not self.tokenizer.chat_template:  # it was trained on bare texts
@@ -89,7 +95,10 @@ class RewardModel:
                 if chat.images:
                     raise BadRow("it takes no images.")
                 chat.trained = [index for index in chat.trained if not says_nothing(chat.messages[index])]
-                ids = self._chats.examples(chat, [], set())[0].input_ids
+                try:
+                    ids = self._chats.examples(chat, [], set())[0].input_ids
+                except BadRow:  # a model samples anything, such as tags around which a template would drop text
+                    ids = self._chats.with_answer_verbatim(chat)
         except BadRow as fault:
             raise UserError(f"The reward model in {self.folder} cannot read a completion: {fault}") from None
         if self._limits.learned_positions and len(ids) > self._limits.longest:
@@ -118,7 +127,7 @@ class RewardModel:
             padding = min(set(range(len(sequences) + 1)) - {int(each[-1]) for each in sequences})
         ids = torch.full((len(sequences), len(sequences[0])), padding)
         for row, sequence in zip(ids, sequences, strict=True):
-            row[: len(sequence)] = torch.from_numpy(sequence)
+            row[: len(sequence)] = torch.tensor(sequence)
         mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, sequences)))[:, None]
         config.pad_token_id = padding
         try:
@@ -127,14 +136,32 @@ class RewardModel:
             config.pad_token_id = own_padding
         return list(logits[:, 0].float().tolist())
 
+    def memory(self, sequences: int, longest: int, fast_bfloat16: bool) -> int:
+        """Estimate the bytes that it takes on a device to score `sequences` of `longest` tokens. No weight is read."""
+        description, adapter_parameters = self._sizes
+        sizes, is_eager = description.sizes, bool(description.attention_features & _EAGER_ONLY)
+        # A token's activations, in float32 like PEFT's adapters: the inputs and outputs of one block's matrices, and
+        # its row of the attention mask, or else of each head's scores and probabilities.
+        of_a_token = sizes.projection_widths // sizes.layers + longest * (2 * sizes.heads if is_eager else 1)
+        tokens = max(longest, min(_BATCH_TOKENS, sequences * longest))
+        return self._dtype(fast_bfloat16).itemsize * sizes.parameters + 4 * (adapter_parameters + tokens * of_a_token)
+
+    @cached_property
+    def _sizes(self) -> tuple[ModelDescription, int]:
+        """The model's description, and the number of the adapter's parameters."""
+        attached = attach_adapter(self.folder, self._config.model)
+        return attached.adapted, sum(each.numel() for each in attached.values.values())
+
+    def _dtype(self, fast_bfloat16: bool) -> torch.dtype:
+        return torch.bfloat16 if fast_bfloat16 and self._trained_on.dtype == "bfloat16" else torch.float32
+
     @cached_property
     def _model(self) -> Any:
         """The base as it was trained on, NF4's rounding included, with the adapter beside its weights."""
         adaptation = read_adaptation(self.folder, self._config.model)
         whole = {name: Change(whole=each.whole) for name, each in adaptation.changes.items() if each.whole is not None}
         weights = MergedWeights(dataclasses.replace(adaptation, changes=whole), self._config.model)
-        is_narrow = self._trained_on.dtype == "bfloat16" and has_fast_bfloat16(self.device)
-        dtype, description = torch.bfloat16 if is_narrow else torch.float32, adaptation.adapted
+        dtype, description = self._dtype(has_fast_bfloat16(self.device)), adaptation.adapted
         values = {
             name: weights.rounded(name, dtype) if len(shape) > 1 else weights.read(name, ())
             for name, shape in weights.shapes.items()
@@ -152,8 +179,7 @@ class RewardModel:
                 dtype=dtype,
                 device_map={"": self.device},
                 use_kernels=False,  # on a GPU, transformers would fetch code from the hub
-                # Its other kernels leave these features out.
-                attn_implementation="eager" if description.attention_features & {"softcap", "sinks"} else None,
+                attn_implementation="eager" if description.attention_features & _EAGER_ONLY else None,
             )
         finally:
             if showed_progress:
@@ -171,23 +197,31 @@ def _messages(given: Text, role: str) -> list[dict[str, Any]]:
 class RewardModelScorer(Scorer):
     """A reward model as one of `grpo.rewards`."""
 
-    def __init__(self, adapter: str, name: str, device: torch.device | None) -> None:
-        self.name, self._model = name, RewardModel(adapter, device)
+    def __init__(self, name: str, model: RewardModel) -> None:
+        self.name, self.model = name, model
+
+    def on(self, device: torch.device) -> "RewardModelScorer":
+        """Return a copy that reads the weights onto `device`. They are freed with it."""
+        model = copy.copy(self.model)
+        model.device = device
+        return RewardModelScorer(self.name, model)
 
     def check(self, questions: Sequence[Question]) -> None:
         for question in (each for each in questions if each.stop is None or each.images):
             cause = "has an image" if question.images else "has no tokenizer to turn its answers into text"
             raise UserError(f"A reward model reads text, and {question.origin} {cause}.")
+        for question in questions:
+            self._encode(Answer(question, [], text="Yes."))
 
     def __call__(self, answers: Sequence[Answer], extras: Mapping[str, Any] | None = None) -> list[Score]:
-        sequences = []
-        for answer in answers:
-            row = answer.question.row
-            try:
-                sequences.append(self._model.encode(prompt_of(answer), completion_of(answer), row and row.tools))
-            except UserError as error:
-                raise UserError(f"{answer.question.origin}: {error}") from error
-        rewards = self._model.score_tokens(sequences)
+        rewards = self.model.score_tokens(list(map(self._encode, answers)))
         for answer in (answer for answer, reward in zip(answers, rewards, strict=True) if not np.isfinite(reward)):
-            raise UserError(f"{answer.question.origin}: the reward of the model in {self._model.folder} is not finite.")
+            raise UserError(f"{answer.question.origin}: the reward of the model in {self.model.folder} is not finite.")
         return list(rewards)
+
+    def _encode(self, answer: Answer) -> np.ndarray:
+        row = answer.question.row
+        try:
+            return self.model.encode(prompt_of(answer), completion_of(answer), row and row.tools)
+        except UserError as error:
+            raise UserError(f"{answer.question.origin}: {error}") from error

@@ -22,6 +22,7 @@ from ftkit.data.sources.source import Source
 LONG_CHAT = 32  # with more answers than this, excerpts are quicker than rendering each example whole
 _OVERLAP = 4  # the tokens on each side of a joint in which an excerpt must agree with the whole chat
 _REMEMBERED_SWITCHES = 64
+_STAND_IN = "58203946172"  # for an answer. Only digits, which a template leaves alone
 
 
 class _Part(NamedTuple):
@@ -79,6 +80,13 @@ class ChatEncoder:
         chat = self._text.special.quote_chat(chat)
         ids = self._text.encode(template.render(chat.messages, chat.tools, ask=True), [])[0]
         return expanded(Example(ids, ids), images, self._processor) if images else Example(ids, ids)
+
+    def with_answer_verbatim(self, chat: Chat) -> np.ndarray:
+        """Return the ids of a chat without images, whose last answer's text the template has had no say in."""
+        *asked, answer = (chat := self._text.special.quote_chat(chat)).messages
+        rendered = self._finder(chat.switches, None).render([*asked, answer | {"content": _STAND_IN}], chat.tools)
+        before, _, after = rendered.text.rpartition(_STAND_IN)
+        return self._text.encode(before + text_of(answer) + after, [])[0]
 
     def _split(self, chat: Chat, answers: list[int], finder: SpanFinder, exchanges: Exchanges | None) -> list[_Part]:
         """Group the answers into examples: one each under `split_turns=true`, else as few as the template allows.
