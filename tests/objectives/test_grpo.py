@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import pickle
 import re
 import textwrap
 from types import SimpleNamespace
@@ -12,7 +13,12 @@ import pytest
 import torch
 
 from ftkit.cli import plan, report
+from ftkit.config.compose import compose
+from ftkit.data.user_function import UserFunction
+from ftkit.dry_run.job import describe_job, planned_world
+from ftkit.dry_run.lengths import Assumed
 from ftkit.errors import UserError
+from ftkit.objectives.rollouts import load_rewards
 from tests.data.tiny import VOCABULARY, byte_tokenizer
 from tests.support import oracle
 from tests.support.cases import Result, assert_same, make_row, run_ftkit
@@ -90,7 +96,7 @@ def log_probs_of(model, line, temperature):
 
 
 def expected(
-    cases, family, lines, temperature=1, beta=0, updates=1, scaled=True, high=0.2, by_sequence=False, mask=False
+    cases, family, lines, temperature=1, beta=0, updates=1, scaled=True, clip=(0.8, 1.2), by_sequence=False, mask=False
 ):
     """TRL's formulas, on every sample. Like the run, it reports each step's last update."""
     start = (cases.model(family), cases.adapter(family))
@@ -119,8 +125,8 @@ def expected(
             for (line, advantage), (old, first) in zip(kept, before, strict=True):
                 now = log_probs_of(model, line, temperature)
                 ratio = ((now - old).mean().expand_as(now) if by_sequence else now - old).exp()
-                gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1 + high) * advantage)
-                terms.append(beta * ((first - now).exp() - (first - now) - 1) * ratio - gain)
+                gain = torch.minimum(ratio * advantage, ratio.clamp(*clip) * advantage)
+                terms.append(beta * ((first - now).exp() - (first - now) - 1) * (now - old).exp() - gain)
             (loss := torch.cat(terms).mean()).backward()
             norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
             stepper.step()
@@ -165,9 +171,13 @@ def test_the_defaults_follow_the_oracle_and_skip_answers_without_a_gradient(case
         (
             "llama",
             ["updates=3", "clip_high=0.28", "scale_advantages=false", "beta=0.1"],
-            {"updates": 3, "high": 0.28, "scaled": False, "beta": 0.1},
+            {"updates": 3, "clip": (0.8, 1.28), "scaled": False, "beta": 0.1},
         ),
-        ("llama", ["updates=2", "ratio=sequence"], {"updates": 2, "by_sequence": True}),
+        (
+            "llama",
+            ["updates=2", "ratio=sequence", "clip=0.1", "beta=0.5", "reward_weights=[2,-0.5]"],
+            {"updates": 2, "by_sequence": True, "beta": 0.5, "clip": (0.9, 1.1)},
+        ),
         pytest.param("bloom", ["temperature=1.5", "beta=0.5"], {"temperature": 1.5, "beta": 0.5}, marks=full),
     ],
     ids=["temperature", "updates", "sequence", "plain"],
@@ -176,6 +186,9 @@ def test_each_option_follows_the_oracle(cases, grpo, family, keys, options):
     result = grpo.train(family, 1, *(f"grpo.{key}" for key in keys), "train.micro_batch_tokens=30")
     assert_follows(result.outcome, expected(cases, family, rollouts_of(result), **options), tolerance=1e-3)
     assert max(result.column("sampler_gap")) < 1e-5 and ("updates" not in options or max(result.column("clipped")) > 0)
+    odd, short = (2, -0.5) if "reward_weights=[2,-0.5]" in keys else (1, 1)
+    for line in (each for each in rollouts_of(result) if each["row"] % 3 and each["reward"] is not None):
+        assert line["reward"] == odd * (sum(line["completion_ids"]) % 7) - short * len(line["completion_ids"])
 
 
 @pytest.mark.parametrize(
@@ -217,6 +230,31 @@ def test_a_step_of_equal_rewards_has_no_gradient(cases, grpo):
     assert all(torch.allclose(tensor, theirs[name], atol=1e-6) for name, tensor in result.outcome.adapter.items())
 
 
+def test_a_step_whose_answers_are_all_cut_off_and_masked_has_no_loss(cases, grpo):
+    keys = (
+        f"model.path={cases.model('llama')}",
+        "grpo.mask_cut_off=true",
+        "grpo.max_new_tokens=1",
+        "train.max_steps=1",
+    )
+    result = grpo.train("llama", 1, *keys, rows=ROWS[1:3])
+    assert result.column("cut_off") == [1] and rollouts_of(result)[0]["advantage"]
+    assert result.column("loss") == result.column("grad_norm") == [0]
+
+
+def test_a_file_of_rewards_runs_once_in_a_run_and_its_functions_can_go_to_a_process_pool(tmp_path):
+    text = "print(file=open(__file__ + '.runs', 'a'))\ndef one(): ...\ndef two(): ...\n"
+    (file := tmp_path / "rewards.py").write_text(text)
+    words = ["recipe=lora_grpo_distributed", f"grpo.rewards=[{file}:one,{file}:two]"]
+    for runs in (1, 2):
+        config = compose(words).config.grpo
+        scorers = [*load_rewards(config), *load_rewards(config)]
+        assert (tmp_path / "rewards.py.runs").read_text() == "\n" * runs
+    UserFunction(f"{file}:one", "eval.metrics")
+    for function in (each._function.function for each in scorers):
+        assert pickle.loads(pickle.dumps(function)) is function
+
+
 def test_a_column_that_a_steps_rows_lack_is_none(grpo):
     rows = [*ROWS[:-1], ROWS[-1] | {"bonus": 100}]
     rewards = grpo.train("llama", 1, rewards=["sparse"], rows=rows).column("reward")
@@ -231,8 +269,8 @@ def error_of(words):
 
 @pytest.mark.parametrize(("name", "size"), [("raises", 2), ("infinite", 1)])
 def test_a_faulty_reward_names_its_row_on_every_rank(cases, grpo, name, size):
-    with pytest.raises(Exception, match=rf"jsonl:3: grpo.rewards=\S+:{name}"):
-        cases.ranks.run(size, run_ftkit, grpo.words("llama", rewards=[name]))
+    errors = cases.ranks.run(size, error_of, grpo.words("llama", rewards=[name]))
+    assert len(errors) == size and all(re.search(rf"jsonl:3: grpo.rewards=\S+:{name}", each) for each in errors)
 
 
 @pytest.mark.parametrize(
@@ -244,6 +282,7 @@ def test_a_faulty_reward_names_its_row_on_every_rank(cases, grpo, name, size):
         ("grpo.reward_weights=[1]", "needs 2 numbers"),
         ("grpo.rewards=[final_number]", "no row has one"),
         ("grpo.clip=0.1", "second update"),
+        ("grpo.ratio=sequence", "second update"),
     ],
 )
 def test_mistakes_are_refused_before_any_weight_is_read(grpo, key, message):
@@ -308,6 +347,18 @@ def test_the_plan_shares_a_groups_prompt_on_a_gpu(grpo, capsys):
     plan.main([*grpo.words("llama", "device=cuda", rows=rows), "--device-memory", "80"])
     said = "".join(capsys.readouterr())
     assert re.search(r"shared prefixes +true", said) and "KV cache" in said and "estimate" not in said, said
+
+
+def test_the_plan_traces_a_micro_batch_that_shorter_answers_have_filled(grpo):
+    job = describe_job(compose(grpo.words("llama")).config, planned_world("cpu", 1, memory_gib=1))
+    job = job.changed({"train.micro_batch_tokens": 11 * job.work.longest})  # of a step's 12 answers
+    assert Assumed(job.work, "").heaviest(job.config, job.plans()[0]).tokens == 11 * job.work.longest
+
+
+def test_weights_that_do_not_fit_are_an_answer_of_the_plan_and_no_error(grpo):
+    config = compose(grpo.words("llama", "device=cuda")).config
+    job = describe_job(config, planned_world("cuda", 1, memory_gib=1e-6))
+    assert job.plans()[0].memory > job.world.memory
 
 
 def test_chats_and_texts_reach_a_reward_as_in_trl_and_validation_rewards_greedy_answers(cases, grpo):

@@ -1,4 +1,4 @@
-"""The keys of the GRPO recipe. The defaults are those of TRL's `GRPOConfig`."""
+"""The keys of the GRPO recipe. The loss has the defaults of TRL's `GRPOConfig`."""
 
 from dataclasses import dataclass
 from typing import Literal

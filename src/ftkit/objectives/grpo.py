@@ -49,8 +49,9 @@ class PolicyGradientLoss(Objective):
         config = setup.config.grpo
         if setup.description.bidirectional:
             raise UserError(f"GRPO samples answers, and model.path={setup.config.model.path} generates none.")
-        if config.updates == 1 and (config.clip_high is not None or config.clip != type(config).clip):
-            raise UserError("grpo.clip and .clip_high act from a step's second update on. Set grpo.updates=2 or more.")
+        for name in ("clip", "clip_high", "ratio") if config.updates == 1 else ():
+            if getattr(config, name) != getattr(type(config), name):
+                raise UserError(f"grpo.{name} acts from a step's second update on. Set grpo.updates=2 or more.")
         load_rewards(config)
 
     @classmethod
@@ -183,9 +184,9 @@ class PolicyGradientLoss(Objective):
         # The trainer's own first pass is the old policy, so the first update's ratio is exactly 1.
         old = self._old.setdefault(batch.examples, log_probs.detach())
         log_ratio = log_probs - old
+        ratio = token_ratio = log_ratio.exp()
         if config.ratio == "sequence":
-            log_ratio = (torch.zeros_like(lengths).index_add(0, sequence, log_ratio) / lengths)[sequence]
-        ratio = log_ratio.exp()
+            ratio = (torch.zeros_like(lengths).index_add(0, sequence, log_ratio) / lengths).exp()[sequence]
         clipped = ratio.clamp(1 - config.clip, 1 + (config.clip_high or config.clip))
         losses = -torch.minimum(ratio * advantage, clipped * advantage)
         # A mean over the tokens that are trained, where every sum is divided by all that were sampled.
@@ -194,9 +195,11 @@ class PolicyGradientLoss(Objective):
             sums["clipped"] = (clipped * advantage < ratio * advantage).sum()
         if self._reference is not None:
             gap = self._of_reference[batch.examples] - log_probs
-            divergence = (gap.exp() - gap - 1) * ratio  # with the ratio, its gradient is that of the KL divergence
+            # With each token's own ratio, its gradient is that of the KL divergence.
+            divergence = (gap.exp() - gap - 1) * token_ratio
             losses, sums["kl"] = losses + config.beta * divergence, divergence.sum()
-        return {"loss": losses.sum(), **sums}
+        # If every answer is masked, the one token that stands in for them adds nothing.
+        return {name: each * bool(self._tokens) for name, each in {"loss": losses.sum(), **sums}.items()}
 
     def close_step(self, means: Mapping[str, float]) -> None:
         self._is_first_update = False
