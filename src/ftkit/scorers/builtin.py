@@ -2,23 +2,19 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
-from decimal import Decimal
-from fractions import Fraction
 
+from ftkit.scorers.final_result import final_result
+from ftkit.scorers.reasoning import after_reasoning
 from ftkit.scorers.tool_calls import find_calls, frozen_json
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han, which are written without spaces
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+# Thai, Lao, Burmese, Khmer, kana and Han, which are written without spaces.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af"
+_WORD = re.compile(rf"[{_UNSPACED}]|(?:(?<![^\s])-)?\d+(?:[.,]\d+)*(?![^\s.,\-{_UNSPACED}])|[^\s.,\-{_UNSPACED}]+")
+_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _FENCED = re.compile(r"```[a-zA-Z]*\s(.*)```", re.DOTALL)
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![0-9A-Za-z)\]])[-\u2212]\\?[$€£]?)?"
-    r"(?P<value>[0-9]{1,3}(?:,[0-9]{3}){1,20}(?![0-9])(?:\.[0-9]{1,60})?|[0-9]{1,60}(?:\.[0-9]{1,60})?|(?<![\w.])\.[0-9]{1,60})"
-    r"(?:[eE](?P<exponent>[-+]?[0-9]{1,3})(?![0-9]))?(?:/(?P<divisor>[1-9][0-9]{0,60}))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
-_MARKS_OF_THE_RESULT = ("####", "\\boxed", "<answer>")
 
 
 def exact_match(answer: str, reference: str) -> float | None:
@@ -28,9 +24,9 @@ def exact_match(answer: str, reference: str) -> float | None:
 
 def token_f1(answer: str, reference: str) -> float | None:
     """The F1 score of the two texts' words, whatever their case, order and punctuation."""
-    ours, theirs = (Counter(_WORD.findall(_after_reasoning(text).casefold())) for text in (answer, reference))
+    ours, theirs = (Counter(_words(after_reasoning(text))) for text in (answer, reference))
     if not theirs:
-        return exact_match(answer, reference)
+        return exact_match(after_reasoning(answer), after_reasoning(reference))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
@@ -42,14 +38,15 @@ def json_match(answer: str, reference: str) -> float | None:
 
 def tool_calls(answer: str, reference: str) -> float | None:
     """1 if the answer makes the reference's tool calls, in any order, and no others."""
-    ours, theirs = (Counter(find_calls(_after_reasoning(text))) for text in (answer, reference))
-    return float(ours == theirs)
+    ours, theirs = (Counter(find_calls(after_reasoning(text))) for text in (answer, reference))
+    says_nothing = bool(after_reasoning(reference)) and not after_reasoning(answer)
+    return float(ours == theirs and not says_nothing)
 
 
 def final_number(answer: str, reference: str) -> float | None:
-    """1 if the two texts end on the same number."""
-    expected = _final_number(reference)
-    return None if expected is None else float(_final_number(answer) == expected)
+    """1 if the two texts end on the same number, or on the same formula."""
+    expected = final_result(after_reasoning(reference))
+    return None if expected is None else float(final_result(after_reasoning(answer)) == expected)
 
 
 BUILT_IN: dict[str, Callable[[str, str], float | None]] = {
@@ -60,32 +57,26 @@ BUILT_IN: dict[str, Callable[[str, str], float | None]] = {
 def applies_to(name: str, reference: str) -> bool:
     """Return whether a reference has what a scorer looks for. A scorer that finds it in none would say nothing."""
     if name == "tool_calls":
-        return bool(find_calls(_after_reasoning(reference)))
+        return bool(find_calls(after_reasoning(reference)))
     return BUILT_IN[name](reference, reference) is not None
 
 
-def _after_reasoning(text: str) -> str:
-    return text.rpartition("</think>")[2].strip()
+def _words(text: str) -> list[str]:
+    """Split a text into words and numbers, or into characters where its script has no spaces.
+
+    `\\w` would not do: it leaves out combining marks, and so the vowels of Hindi or Tamil.
+    """
+    text = _THOUSANDS.sub("", unicodedata.normalize("NFKC", text).casefold())
+    return _WORD.findall(
+        "".join(each if unicodedata.category(each)[0] in "LMN" or each in "_.,-" else " " for each in text)
+    )
 
 
 def _json_value(text: str) -> object | None:
     """Return the value of a text that is JSON, bare or in a Markdown code block, in a form that compares strictly."""
-    text = _after_reasoning(text)
+    text = after_reasoning(text)
     fenced = _FENCED.fullmatch(text)
     try:
         return frozen_json(json.loads(fenced[1] if fenced else text))
     except (ValueError, RecursionError):
         return None
-
-
-def _final_number(text: str) -> Fraction | None:
-    """Return the first number after a mark such as GSM8K's `####`, or else the text's last number."""
-    text = _LATEX_FRACTION.sub(r"\1/\2", _after_reasoning(text)).replace("{,}", ",")
-    marked = max(map(text.rfind, _MARKS_OF_THE_RESULT))
-    is_heading = marked >= 0 and text.startswith("####", marked) and "\n" in text[marked:]  # in Markdown
-    found = _NUMBER.search(text, marked) if marked >= 0 and not is_heading else None
-    if found is None and not (numbers := list(_NUMBER.finditer(text))):
-        return None
-    found = found or numbers[-1]
-    value = Fraction(Decimal(f"{found['value'].replace(',', '')}e{found['exponent'] or 0}"))
-    return (-value if found["minus"] else value) / int(found["divisor"] or 1)

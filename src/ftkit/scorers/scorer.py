@@ -16,9 +16,11 @@ from ftkit.errors import UserError, nearest
 from ftkit.runtime.world import World
 from ftkit.scorers.builtin import BUILT_IN, applies_to
 from ftkit.scorers.questions import Question
+from ftkit.scorers.reasoning import opened_by
 
 T = TypeVar("T")
 Score = float | None  # None means that the scorer does not apply to the answer
+_LONGEST_MARK = 32  # tokens
 
 # The names of the figures that stand beside the scores.
 _TAKEN = {
@@ -93,9 +95,17 @@ class BuiltInScorer(Scorer):
     def __call__(self, answers: Sequence[Answer], extras: Mapping[str, Any] | None = None) -> list[Score]:
         compare = BUILT_IN[self.name]
         return [
-            None if (expected := each.question.expected) is None else compare(_as_text(each.shown), _as_text(expected))
+            None if (expected := each.question.expected) is None else compare(self._judged(each), _as_text(expected))
             for each in answers
         ]
+
+    def _judged(self, answer: Answer) -> str:
+        """Return an answer's text. One that was cut off gets the mark of any reasoning that its prompt opened."""
+        question, stop = answer.question, answer.question.stop
+        if stop is None or answer.text is not None or not answer.tokens or self.name == "exact_match":
+            return _as_text(answer.shown)
+        is_cut_off = question.has_end and not stop.reached(answer.tokens)
+        return (opened_by(stop.decode(question.prompt[-_LONGEST_MARK:])) if is_cut_off else "") + answer.shown
 
 
 class FunctionScorer(Scorer):
@@ -181,6 +191,7 @@ def load_scorers(names: Sequence[str], key: str) -> list[Scorer]:
 
 
 def load_scorer(name: str, key: str) -> Scorer:
+    """Load a built-in scorer by its name, or `FILE.py:function`."""
     if name in BUILT_IN:
         return BuiltInScorer(name)
     if ":" not in name:

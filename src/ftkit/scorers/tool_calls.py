@@ -20,25 +20,41 @@ _TAGGED = [
             rf"<tool_call>\s*({_NAME})\s*((?:<arg_key>.*?)?)</tool_call>",
             r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
         ),
-        (rf'invoke name="({_NAME})">(.*?)</[^<>]*invoke>', r'parameter name="([^"]+)"[^<>]*>(.*?)</[^<>]*parameter>'),
+        (
+            rf'invoke name="({_NAME})">(.*?)</[^<>]*invoke>',
+            r'<[^<>]*parameter name="([^"]+)"[^<>]*>(.*?)</[^<>]*parameter>',
+        ),
     )
 ]
 # A name that a JSON object of arguments follows: Mistral; DeepSeek V3.1; DeepSeek V3; gpt-oss and Kimi.
 _BEFORE_ARGUMENTS = re.compile(
     rf"\[TOOL_CALLS\]({_NAME})(?:\[CALL_ID\]\w*)?\[ARGS\]\s*"
-    rf"|({_NAME})<\uff5ctool\u2581sep\uff5c>\s*(?=[{{\"])"
+    rf"|(?<![\w.\-])({_NAME})<\uff5ctool\u2581sep\uff5c>\s*(?=[{{\"])"
     rf"|<\uff5ctool\u2581sep\uff5c>({_NAME})\s*```json\s*"
-    rf"|functions\.({_NAME})[^{{\"]{{0,100}}"
+    rf"|(?:to=|<\|tool_call_begin\|>\s*)functions\.({_NAME})[^{{\"]{{0,100}}"
+)
+# What opens one call or several, whether or not they are well formed.
+_OPENINGS = (
+    *("<tool_call>", "<|tool_call>", "<|tool_call_start|>", "<|tool_call_begin|>", "<|tool_call|>", "<|python_tag|>"),
+    *("<|python_start|>", "[TOOL_CALLS]", "<function=", "<function_calls>", 'invoke name="', "to=functions."),
+    "<\uff5ctool\u2581call\u2581begin\uff5c>",
 )
 _GEMMA_CALL = re.compile(rf"<\|tool_call>call:({_NAME})(.*?)<tool_call\|>", re.DOTALL)
 _GEMMA_QUOTE = '<|"|>'
-_TAG = re.compile(r"</?[\w|]+\|?>")
+_TAG = re.compile(r"<\|\w+\|?>|</?\w*(?:call|tool)\w*>")  # around calls, and no HTML in an argument
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _PYTHON_CONSTANTS = {str(value): value for value in _CONSTANTS.values()}
 
 
 def find_calls(text: str) -> list[Call]:
-    """Return the calls that the first syntax to match finds. A call that is not well formed is none."""
+    """Return the calls in a text. If one cannot be read, the whole text stands for it, and equals only itself."""
+    calls = _readable_calls(text)
+    is_one_unread = max(map(text.count, _OPENINGS)) > len(calls)
+    return [*calls, ("", " ".join(text.split()))] if is_one_unread else calls
+
+
+def _readable_calls(text: str) -> list[Call]:
+    """Return the calls that the first syntax to match finds."""
     for syntax in (_tagged_calls, _gemma_calls, _calls_after_names, _python_calls, _json_calls):
         with contextlib.suppress(RecursionError):
             if calls := [(name, frozen_json(arguments)) for name, arguments in syntax(text)]:
@@ -63,15 +79,12 @@ def _parsed(value: Any) -> Any:
 
 
 def _tagged_calls(text: str) -> Iterator[tuple[str, Any]]:
+    """Each parameter has tags of its own. A body that holds more is taken whole, such as Llama 3.1's JSON object."""
     for call, parameter in _TAGGED:
         for name, body in call.findall(text):
-            yield (
-                name,
-                {
-                    key.strip(): _PYTHON_CONSTANTS.get(value.strip(), _parsed(value.strip()))
-                    for key, value in parameter.findall(body)
-                },
-            )
+            values = {key.strip(): value.strip() for key, value in parameter.findall(body)}
+            arguments = {key: _PYTHON_CONSTANTS.get(value, _parsed(value)) for key, value in values.items()}
+            yield name, _parsed(body.strip()) if parameter.sub("", body).strip() else arguments
 
 
 def _gemma_calls(text: str) -> Iterator[tuple[str, Any]]:
