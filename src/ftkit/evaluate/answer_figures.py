@@ -6,7 +6,6 @@ from typing import Any
 
 from ftkit.errors import UserError
 from ftkit.evaluate.intervals import difference_estimate, score_estimate
-from ftkit.runtime import log
 from ftkit.scorers.scorer import Answer, Score, Scorer
 
 
@@ -36,10 +35,6 @@ class Graded:
             figures |= score_estimate(*zip(*applying, strict=True)).named(name)
             if len(applying) < len(scores):
                 figures[f"{name}_turns"] = len(applying)
-        if self.cut_off:
-            log.info(
-                f"{self.cut_off:,} of {len(self.answers):,} answers were cut off. --max-new-tokens sets the limit."
-            )
         return figures | {"cut_off": self.cut_off}
 
     def differences(self, base: "Graded") -> dict[str, float]:

@@ -25,6 +25,8 @@ _COLUMNS = ("prompt", "messages")
 
 @dataclass(frozen=True)
 class AnswerOptions:
+    """The options of `ftkit generate`."""
+
     max_new_tokens: int = 512
     temperature: float = 0.0  # greedy
     top_p: float = 1.0

@@ -32,6 +32,8 @@ _REQUESTS_TO_A_SERVER = 8
 
 @dataclass(frozen=True)
 class EvalOptions:
+    """The options of `ftkit eval`."""
+
     generate: bool = False
     base: bool = False
     metrics: Sequence[str] = ()
@@ -158,6 +160,12 @@ class _Exam:
             figures |= {f"base_{name}": value for name, value in theirs.figures().items()} | graded.differences(theirs)
         if not self._counts_cuts:  # answers were given up at their first wrong token
             figures = {name: value for name, value in figures.items() if not name.endswith("cut_off")}
+        for name, whose in (("cut_off", "answers"), ("base_cut_off", "answers of the base model")):
+            if figures.get(name):
+                log.warn(
+                    f"{figures[name]:,} of {len(self.questions):,} {whose} were cut off, and are scored as far as they "
+                    "got. --max-new-tokens sets the limit."
+                )
         files = {self._options.wrong: graded.wrong(), self._options.predictions: list(graded.predictions(theirs))}
         for file, records in ((file, records) for file, records in files.items() if file is not None):
             try:

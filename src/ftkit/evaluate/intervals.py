@@ -53,7 +53,12 @@ def difference_estimate(ours: Sequence[float], theirs: Sequence[float], rows: Se
     if not {*ours, *theirs} <= {0, 1}:
         return ratio_estimate(differences, [1] * len(differences), rows)
     # Bonett and Price's adjustment: one more row won, and one more lost. Else a few equal rows would prove equality.
-    padded = [*zip(differences, [1] * len(rows), rows, strict=True), (1, 1, object()), (-1, 1, object())]
+    turns = len(rows) / len(set(rows))  # of a usual row
+    padded = [
+        *zip(differences, [1] * len(rows), rows, strict=True),
+        (turns, turns, object()),
+        (-turns, turns, object()),
+    ]
     centre, error, _ = _mean_and_error(padded)
     return _clamped(Estimate(sum(differences) / len(differences), centre - _Z * error, centre + _Z * error), -1, 1)
 

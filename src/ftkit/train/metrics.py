@@ -13,6 +13,7 @@ from ftkit.generation.engine import Engine
 from ftkit.generation.stopping import stop_of
 from ftkit.objectives.context import Setup
 from ftkit.plan.workload import GenerationWork, Workload
+from ftkit.runtime import log
 from ftkit.runtime.world import World
 from ftkit.scorers.questions import questions_in
 from ftkit.scorers.scorer import Answer, Score, load_scorers, on_first_rank
@@ -92,6 +93,11 @@ class Metrics:
         means = {
             name: mean for scorer, own in scores.items() for name, mean in self._means(f"eval_{scorer}", own).items()
         }
+        cut_off = sum(
+            asked.has_end and not each.finished for asked, each in zip(self._questions, completions, strict=True)
+        )
+        if cut_off:
+            log.info(f"step {step}  {cut_off:,} of {len(answers):,} answers were cut off. See eval.max_new_tokens.")
         shown = range(0, len(answers), -(-len(answers) // _SHOWN))
         lines = [
             {
