@@ -47,6 +47,21 @@ def table(*labels):
         (["a+b", "b"], ["classifier.label_separator=+"], "multi_label", ("a", "b"), [[1, 1], [0, 1]]),
         (["['b', 'a']", "[]"], [], "multi_label", ("a", "b"), [[1, 1], [0, 0]]),
         (["[0, 0, 1]", "[1.0, 0.0, 1.0]"], [], "multi_label", ("0", "1", "2"), [[0, 0, 1], [1, 0, 1]]),
+        (["0.0", "2.0", "1.0"], [], "single_label", ("0", "1", "2"), [[1, 0, 0], [0, 0, 1], [0, 1, 0]]),
+        (["A  b", "a b", "a b", "c"], [], "single_label", ("a b", "c"), [[1, 0], [1, 0], [1, 0], [0, 1]]),
+        (["a", "A"], ["classifier.labels=[a,A]"], "single_label", ("a", "A"), [[1, 0], [0, 1]]),
+        (
+            ["TRUE", "False"],
+            ["classifier.labels=[no,'false','true']"],
+            "single_label",
+            ("no", "false", "true"),
+            [[0, 0, 1], [0, 1, 0]],
+        ),
+        (["x|a", "x|b", "y|a"], [], "single_label", ("x|a", "x|b", "y|a"), [[1, 0, 0], [0, 1, 0], [0, 0, 1]]),
+        (["a; b", "b;c", "a;c"], [], "multi_label", ("a", "b", "c"), [[1, 1, 0], [0, 1, 1], [1, 0, 1]]),
+        (["['b' 'a c']", "{'b'}", "('a c',)"], [], "multi_label", ("a c", "b"), [[1, 1], [0, 1], [1, 0]]),
+        (["[ 8 20]", "[8]"], [], "multi_label", ("8", "20"), [[1, 1], [1, 0]]),
+        (["[0. 0. 1.]", "1,0,1"], [], "multi_label", ("0", "1", "2"), [[0, 0, 1], [1, 0, 1]]),
         (["[0, 1]", "[1]", "[]"], [], "multi_label", ("0", "1"), [[1, 1], [0, 1], [0, 0]]),
     ],
 )
@@ -61,7 +76,9 @@ def test_the_labels_settle_the_head_and_the_targets(read, cells, keys, kind, lab
     [
         (table("a", "", "b"), [], r"rows\.csv:3: the row's label is empty"),
         (table("a", "a"), [], "only the label 'a'"),
-        (table("0.5", "1.5", "n/a"), [], r"rows\.csv:4: the label 'n/a' is no finite number"),
+        (table("0", "1", "NA"), [], "apart from 'NA', which looks like a missing one"),
+        (table("0", "0,5", "1", "1,5", "5"), [], "'0,5' may be one number or two labels"),
+        (table("0.5", "1.5", "high"), [], r"rows\.csv:4: the label 'high' is no finite number"),
         (table("a", "c"), ["classifier.labels=[a,b]"], r"rows\.csv:3: the label 'c' is not among the 2"),
         (table(*range(0, 5000, 7)), [], "may be classes or quantities"),
         (table("a", "b"), ["dataset.system_prompt=Hi"], "does not apply to a classifier"),
@@ -86,6 +103,8 @@ def test_columns_are_found_and_texts_are_tokenised_as_a_pipeline_does(read):
     pairs = read("id,Premise,Hypothesis,gold\n1,one two three,b,yes\n2,c,d,no\n", "dataset.max_seq_len=6").train
     assert pairs[0].input_ids.tolist() == tokenizer("one two three", "b", truncation=True, max_length=6)["input_ids"]
     assert pairs.shown(0) == "yes"
+    saved_by_pandas = read("Unnamed: 0,sentence_A,sentence_B,gold\n0,a,b,yes\n1,c,d,no\n").train
+    assert saved_by_pandas[0].input_ids.tolist() == tokenizer("a", "b")["input_ids"]
     rows = '{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0], "token_type_ids": [0, 1, 0], "labels": 0.5}\n'
     given = read(rows, name="rows.jsonl").train[0]
     assert (given.input_ids.tolist(), given.token_types.tolist()) == ([5, 6], [0, 1])

@@ -13,7 +13,7 @@ from ftkit.config.adapter_defaults import find_adapter
 from ftkit.config.head import Head, read_head, read_model_head
 from ftkit.config.schema import Config
 from ftkit.data.example import IGNORED, Example
-from ftkit.data.labels import LabelReader, Targets, Value, choose_head
+from ftkit.data.labels import LabelReader, Targets, Value, choose_head, folded
 from ftkit.data.prepare import Data, prepare_data
 from ftkit.data.rows import BadRow, excerpt
 from ftkit.data.selection import Pick, Selection
@@ -55,10 +55,12 @@ class LabelledTexts(Selection):
 
     @cached_property
     def fingerprint(self) -> str:
+        """A checksum of the examples' tokens and targets."""
         labels = json.dumps(self.targets).encode() + self.numbers.astype("<i8").tobytes()
         return hashlib.sha256(self.column("digest").tobytes() + labels).hexdigest()
 
     def __getitem__(self, index: int) -> Example:
+        """Return an example with its `target` [outputs]. The store holds its token types in the place of labels."""
         stored, targets = super().__getitem__(index), self.targets[self.numbers[index]]
         target = np.zeros(len(self.head.labels), np.float32)
         target[list(targets)] = list(targets.values())
@@ -110,16 +112,20 @@ def with_targets(data: Data, head: Head) -> Data:
     return dataclasses.replace(data, train=LabelledTexts(data.train.picks, head), validation=validation, head=head)
 
 
-def label_values(examples: Selection) -> set[Value]:
-    """Return the distinct labels in the files of some examples.
+def label_values(examples: Selection) -> list[Value]:
+    """Return the distinct labels in the files of some examples, commonest first.
 
     Rows that `dataset.val_fraction` holds out count too, so that a head's outputs do not depend on the seed.
     """
-    return {value for store, _ in examples.picks for value in _read_column(store).values}
+    counts: Counter[Value] = Counter()
+    for column in (_read_column(store) for store, _ in examples.picks):
+        counts.update(dict(zip(column.values, np.bincount(column.numbers).tolist(), strict=False)))
+    return [value for value, _ in counts.most_common()]
 
 
 @lru_cache(maxsize=8)
 def _read_column(store: Store) -> _Column:
+    """Read a store's labels, which `LabelledEncoder` kept as JSON."""
     rows, numbers = store.distinct_rows()
     places: dict[Value, int] = {}
     labels = (json.loads(str(row.reference)) for row in rows)
@@ -128,6 +134,7 @@ def _read_column(store: Store) -> _Column:
 
 
 def _label_counts(examples: LabelledTexts) -> Counter[int]:
+    """Return how many examples have each output's label."""
     counts = Counter(dict.fromkeys(range(len(examples.head.labels)), 0))
     for targets, rows in zip(examples.targets, np.bincount(examples.numbers).tolist(), strict=True):
         counts.update(dict.fromkeys(targets, rows))
@@ -160,10 +167,13 @@ def _doubts(examples: LabelledTexts) -> list[str]:
             size > _LARGE_TARGETS
         )
     doubts: list[str] = []
-    spellings: dict[str, str] = {}
-    for name in head.labels:
-        if (other := spellings.setdefault(name.casefold(), name)) != name and not doubts:
-            doubts.append(f"The labels {excerpt(other)} and {excerpt(name)} differ only in case, and are two classes")
+    names = {folded(name): name for name in head.labels}
+    for value in (each for each in label_values(examples) if isinstance(each, str) and each not in head.labels):
+        if folded(value) in names and not doubts:
+            doubts.append(
+                f"The label {excerpt(value)} is read as {excerpt(names[folded(value)])}. If case tells your classes "
+                "apart, list them in classifier.labels"
+            )
     rare = [output for output, rows in _label_counts(examples).items() if rows == 1]
     if len(rare) > max(10, len(head.labels) / 2):
         doubts.append(f"{len(rare):,} of the {len(head.labels):,} labels have one example. Check the label column")

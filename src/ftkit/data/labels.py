@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
 from ftkit.config.head import Head, ProblemType
@@ -16,17 +17,21 @@ MOST_LABELS = 100_000
 _SEPARATORS = (";", "|", ",")
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9]\d*))(\.0+)?")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_WITH_A_COMMA = re.compile(r"-?\d+(,\d+)?")
+_MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null")  # as R, Excel, pandas and databases write an empty cell
 _MANY_NUMBERS = 100  # different whole numbers, past which they are not taken for classes unasked
 
 
 def choose_head(values: Collection[Value], config: ClassifierConfig, trained: Head | None, base: Head | None) -> Head:
-    """Settle the kind of problem and the labels, from the distinct `values` of the training data.
+    """Settle the kind of problem and the labels, from the training data's distinct `values`, commonest first.
 
     `trained` is the head of the adapter that the run continues, whose outputs cannot change. `base` is the one in the
     model's own files, which is kept where it has all of the data's labels.
     """
     if trained is not None and trained.problem_type is not None:
         return _continued(trained, config, values)
+    if config.problem_type == "auto" and not (config.label_separator or config.labels):
+        _refuse_doubtful_numbers(values)
     separator = config.label_separator or _separator_of(values, config.problem_type)
     kind = _problem_type(values, separator) if config.problem_type == "auto" else config.problem_type
     if config.label_separator and kind != "multi_label":
@@ -62,37 +67,63 @@ def _continued(trained: Head, config: ClassifierConfig, values: Collection[Value
     return Head(trained.problem_type, trained.labels, separator)
 
 
+def _refuse_doubtful_numbers(values: Collection[Value]) -> None:
+    """Refuse a column of numbers in which some cells would become classes of their own, and are hardly meant so."""
+    others = [value for value in values if not (isinstance(value, str) and _NUMBER.fullmatch(value))]
+    if not others or not all(isinstance(value, str) for value in others):
+        return
+    if all(_WITH_A_COMMA.fullmatch(str(value)) for value in others):
+        raise UserError(
+            f"The label {excerpt(others[0])} may be one number or two labels. Write numbers with a decimal point and "
+            "no comma, or set classifier.problem_type=multi_label."
+        )
+    if len(others) < len(values) and all(str(value).casefold() in _MISSING for value in others):
+        raise UserError(
+            f"The labels are numbers, apart from {excerpt(others[0])}, which looks like a missing one. Remove its "
+            "rows, or set classifier.problem_type=single_label if it is a class."
+        )
+
+
 def _separator_of(values: Collection[Value], wanted: str) -> str | None:
     """Return the character between several labels in a cell, if cells have one.
 
-    Unasked, it counts only if most of what it separates also stands alone, since one name may hold a comma.
+    One name may hold it too, as `loan, small` or `shop|shoes` does. So unasked, it counts only if most of what it
+    separates also stands alone, or if most such cells have a part that comes first in one cell and later in another.
     """
     texts = {value for value in values if isinstance(value, str)}
     for separator in _SEPARATORS if wanted in ("auto", "multi_label") else ():
-        parts = {part for text in texts if separator in text for part in _split(text, separator)}
-        if parts and (wanted == "multi_label" or 2 * len(parts & texts) > len(parts)):
+        cells = [_split(text, separator) for text in texts if separator in text]
+        parts = {part for cell in cells for part in cell}
+        firsts = texts | {part for cell in cells for part in cell[:1]}
+        moving = firsts & {part for cell in cells for part in cell[1:]}
+        are_lists = 2 * len(parts & texts) > len(parts) or 2 * sum(not moving.isdisjoint(each) for each in cells) > len(
+            cells
+        )
+        if parts and (wanted == "multi_label" or are_lists):
             return separator
     return None
 
 
 def _problem_type(values: Collection[Value], separator: str | None) -> ProblemType:
-    """Return the kind of problem that the values look like. Only numbers with a decimal point are quantities."""
+    """Return the kind of problem that the values look like. Whole numbers are classes, also as pandas' 2.0."""
     if separator or any(isinstance(value, tuple) for value in values):
         return "multi_label"
     numbers = [str(value) for value in values if _NUMBER.fullmatch(str(value))]
-    decimals = {float(number) for number in numbers if not number.lstrip("+-").isdecimal()}
-    return "regression" if decimals - {0, 1} and 2 * len(numbers) > len(values) else "single_label"
+    has_fractions = not all(float(number).is_integer() for number in numbers)
+    return "regression" if has_fractions and 2 * len(numbers) > len(values) else "single_label"
 
 
 def _labels_in(values: Collection[Value], separator: str | None, trained: Head | None, base: Head | None) -> list[str]:
-    """Return the labels that the values name, in the order of the head's outputs."""
+    """Return the labels that the values name, in the order of the head's outputs, each as it is first spelled."""
     if outputs := _flag_count(values):
         found = {str(index) for index in range(outputs)}
     else:
-        found = {name for value in values for name in _names_in(value, separator)}
+        spellings: dict[str, str] = {}
+        names = (name for value in values for name in _names_in(value, separator))
+        found = {spellings.setdefault(folded(name), name) for name in names}
     for known in (each for each in (trained or base,) if each is not None and len(each.labels) > 1):
         numbers = [str(index) for index in range(len(known.labels))]
-        if known.problem_type is not None and found <= set(known.labels):
+        if known.problem_type is not None and set(map(folded, found)) <= set(map(folded, known.labels)):
             return list(known.labels)
         if found <= set(numbers) and (known is trained or found == set(numbers)):
             return numbers if known.problem_type is None else list(known.labels)
@@ -100,6 +131,7 @@ def _labels_in(values: Collection[Value], separator: str | None, trained: Head |
 
 
 def _check_labels(labels: Sequence[str], kind: ProblemType, is_asked: bool) -> None:
+    """Refuse labels that no head should be built for. `is_asked` is whether the user's keys settle their kind."""
     if len(set(labels)) < len(labels):
         raise UserError("classifier.labels names a label twice. Remove one.")
     if len(labels) < 2 and (kind == "single_label" or not labels):
@@ -116,7 +148,13 @@ def _check_labels(labels: Sequence[str], kind: ProblemType, is_asked: bool) -> N
             )
 
 
+def folded(name: str) -> str:
+    """Return what the spellings of one label have in common, whatever their case and the width of their spaces."""
+    return " ".join(name.casefold().split())
+
+
 def _split(text: str, separator: str | None) -> list[str]:
+    """Return the parts of a cell that are not blank, without the spaces around them."""
     return [name for part in (text.split(separator) if separator else [text]) if (name := part.strip())]
 
 
@@ -139,6 +177,8 @@ class LabelReader:
     def __init__(self, head: Head, values: Collection[Value]) -> None:
         self._head, self._flags = head, _flag_count(values)
         self._outputs = {name: index for index, name in enumerate(head.labels)}
+        counts = Counter(map(folded, head.labels))  # `classifier.labels` may keep two spellings apart
+        self._spellings = {folded(name): name for name in head.labels if counts[folded(name)] == 1}
         if not any(map(_WHOLE_NUMBER.fullmatch, head.labels)):  # then a number can only be an output's index
             self._outputs |= {str(index): index for index in range(len(head.labels))}
 
@@ -154,6 +194,7 @@ class LabelReader:
                 raise BadRow(f"the row marks {self._flags:,} labels, and the model has {len(head.labels):,}.")
             return {index: 1.0 for index, flag in enumerate(_names_in(value, None)) if flag == "1"}
         names = [value] if value in self._outputs else list(_names_in(value, head.separator))
+        names = [self._spellings.get(folded(str(name)), name) for name in names]
         if head.problem_type == "single_label" and len(names) != 1:
             raise BadRow(f"the row has the labels {excerpt(names)}, and the model predicts exactly one.")
         for name in (str(name) for name in names if name not in self._outputs):

@@ -5,6 +5,7 @@ in `RowValues.reference`. The token types stand in the place of token labels. `d
 """
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,16 @@ from ftkit.data.rows import BadRow, LeftOut, excerpt, place
 from ftkit.data.store import BlockBuilder, Manifest
 from ftkit.errors import MissingTokenizer, UserError
 
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+(?:\.\d*)?""")
+_ITEMS = rf"\s*(?:(?:{_ITEM.pattern})(?:\s*,\s*|\s+|(?=[\]}})])))*"
+_COLLECTION = re.compile(rf"""\[{_ITEMS}\]|\{{{_ITEMS}\}}|\((?=['")]){_ITEMS}\)|[01](?:[,;| ] ?[01]){{2,}}""")
+
 
 class LabelledEncoder(Encoder):
     """Turns each row into one example."""
 
     def encode(self, task: Task) -> Encoded:
+        """Encode a block of rows, and tally those that are left out or truncated."""
         if self.tokenizer is None and task.layout.family != "tokens":
             raise MissingTokenizer(
                 f"{task.file_name} holds texts, and model.path has no tokenizer files. Add them, or give input_ids."
@@ -60,8 +66,11 @@ class LabelledEncoder(Encoder):
         return Encoded(block.finish(), found)
 
     def _label(self, value: Any, column: str) -> str | list[str]:
-        """Return a cell's label as text, or its list of labels, which a table may hold as JSON or as Python."""
-        if isinstance(value, str) and (value := value.strip()).startswith("[") and value.endswith("]"):
+        """Return a cell's label as text, or its list of labels."""
+        if isinstance(value, str) and _COLLECTION.fullmatch(value := value.strip()):
+            # Also a set, a tuple, bare flags, or NumPy's ['a' 'b'], which Python would read as ['ab'].
+            value = f"[{', '.join(_ITEM.findall(value))}]"
+        if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
             try:
                 value = as_structure(value, column)
             except BadRow:

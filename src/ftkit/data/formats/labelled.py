@@ -13,14 +13,17 @@ from ftkit.errors import nearest
 # For each part, its usual names. One of the first group settles it, and those of the second count only without one.
 _SPELLINGS = {
     "text": (
-        ("text", "text1", "text_a", "sentence1", "premise", "question1"),
+        ("text", "text1", "text_a", "sentence1", "premise", "question1", "text_1", "sentence_1", "sentence_a"),
         ("sentence", "content", "review", "document", "question", "query", "utterance", "message", "comment", "input"),
     ),
-    "text_pair": (("text_pair", "text2", "text_b", "sentence2", "hypothesis", "question2"), ()),
+    "text_pair": (
+        ("text_pair", "text2", "text_b", "sentence2", "hypothesis", "question2", "text_2", "sentence_2", "sentence_b"),
+        (),
+    ),
     "label": (("label", "labels"), ("category", "class", "intent", "target", "sentiment", "topic", "tags", "score")),
 }
 _OF_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
-_IDENTIFIERS = ("", "id", "idx", "index", "uuid")
+_IDENTIFIERS = ("", "id", "idx", "index", "uuid", "unnamed:_0")  # the last is an index that pandas has read back
 USUAL_NAMES = frozenset({*_OF_TOKENS, *(name for groups in _SPELLINGS.values() for each in groups for name in each)})
 
 
