@@ -9,6 +9,7 @@ _MIB = 2**20
 
 
 def main(argv: list[str]) -> None:
+    """List or clear the token cache."""
     parser = Parser("ftkit cache", description="List the token cache, which holds copies of your data, or clear it.")
     actions = "list (the default) shows each entry; clear deletes all that no run is using"
     parser.add_argument("action", nargs="?", choices=["list", "clear"], default="list", help=actions)

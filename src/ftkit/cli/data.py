@@ -28,6 +28,7 @@ _TRAINED, _CONTEXT = "bold green", "dim"
 
 
 def main(argv: list[str]) -> None:
+    """Prepare a run's data, and show it."""
     parser = ConfigParser("ftkit data", "Show the examples, their lengths and which of their tokens are trained.")
     parser.add_argument("--json", action="store_true", help="print every training example's input_ids and labels")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="how many to show (default: 3)")

@@ -20,6 +20,7 @@ _CPU_RANKS = 2
 
 
 def main(argv: list[str]) -> None:
+    """Run the checks, and print their results."""
     description = "Check each attention backend, layout and compile mode on this machine. It downloads nothing."
     parser = argparse.ArgumentParser("ftkit doctor", description=description)
     parser.add_argument("--quick", action="store_true", help="skip the checks that compile")

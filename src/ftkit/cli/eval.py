@@ -52,6 +52,7 @@ _SHARES = (*BUILT_IN, "preference_accuracy", "reward_accuracy", "accuracy", "mac
 
 
 def main(argv: list[str]) -> None:
+    """Check the arguments, score the model, and print its figures."""
     parser = AdapterParser("ftkit eval", "Score an adapter, or a merged model, on dataset.path.", _KEYS)
     parser.takes_whole_model, add = True, parser.add_argument
     add("--generate", action="store_true", help="also generate each trained answer, and give the exact match")

@@ -21,6 +21,7 @@ _ADAPTER_KEYS = ("model.path", "model.revision", "lora.alpha")
 
 
 def main(argv: list[str]) -> None:
+    """Convert the config or the adapter that the arguments name."""
     parser = Parser("ftkit from-torchtune", description="Convert a torchtune config or adapter.")
     parser.add_argument("source", metavar="FILE_OR_ADAPTER", help="a YAML file; or an adapter's file or folder")
     parser.add_argument("words", nargs="*", metavar="OUT KEY=VALUE", help="a new file or folder, and ftkit's keys")

@@ -30,6 +30,7 @@ _KEYS = (
 
 
 def main(argv: list[str]) -> None:
+    """Check the arguments, and answer a prompt, a file of prompts or a chat."""
     about = "Answer with an adapter, or a merged model. Without --prompt or --input, chat with it."
     parser = AdapterParser("ftkit generate", about, _KEYS)
     parser.takes_whole_model, add = True, parser.add_argument
@@ -78,6 +79,7 @@ def main(argv: list[str]) -> None:
 
 
 def _read_tools(path: str | None) -> list[Any] | None:
+    """Read `--tools`: a list of schemas, one schema, or an object with such a list in `tools`."""
     if path is None:
         return None
     try:
@@ -116,6 +118,7 @@ def _chat(answerer: "Answerer", images: list[str], world: "World") -> None:
 
 
 def _read_line() -> str:
+    """Return the next line of the input. Its end counts as /exit."""
     try:
         return input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "")
     except EOFError:
@@ -125,6 +128,7 @@ def _read_line() -> str:
 
 
 def _show(piece: str) -> None:
+    """Print a piece of an answer at once. A terminal gets its control characters spelled out."""
     text = log.printable(piece) if sys.stdout.isatty() else piece
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)

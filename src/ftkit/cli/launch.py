@@ -21,6 +21,7 @@ _FILES_BESIDE_LAUNCH = ("Dockerfile", ".dockerignore", "constraints.txt")
 
 
 def main(argv: list[str]) -> None:
+    """Start the ranks of a run on this node, or copy the launch files."""
     options, run_arguments = _parser().parse_known_args(argv)
     if (folder := vars(options).pop("copy_files")) is not None:
         if run_arguments:

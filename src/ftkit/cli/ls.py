@@ -14,6 +14,7 @@ _ORDER = ("recipe", *(group for group in GROUPS if group != "recipe"))
 
 
 def main(argv: list[str]) -> None:
+    """Print the presets of one group, or of all."""
     parser = Parser("ftkit ls", description="List the recipes and presets.")
     parser.add_argument("group", nargs="?", help=f"list only one group: {', '.join(_ORDER)} or your own")
     parser.add_argument(

@@ -27,6 +27,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    """Run the command that `sys.argv` names, and exit with its status."""
     run_and_exit(lambda: _dispatch(sys.argv[1:]))
 
 

@@ -12,6 +12,7 @@ _MOST_RANKS = 2**14
 
 
 def main(argv: list[str]) -> None:
+    """Plan the run that the keys describe, and print the result."""
     parser = ConfigParser("ftkit plan", "Say whether and how a run fits. Give it the keys of the run.", _EXAMPLE)
     parser.add_argument("--world-size", type=int, metavar="N", help="ranks, on all nodes; default: this machine's")
     parser.add_argument("--device-memory", type=float, metavar="GIB", help="of one rank; default: this machine's")

@@ -6,6 +6,7 @@ from ftkit.runtime import log
 
 
 def main(argv: list[str]) -> None:
+    """Fetch the model and tokenise the data that the keys name."""
     parser = ConfigParser("ftkit prepare", "Download the model and tokenise the data. Give it the keys of the run.")
     composed = parser.parse_config(argv)[1]
     # torch comes in only now, so that help and mistakes in the config answer at once.

@@ -9,6 +9,7 @@ from ftkit.runtime import log
 
 
 def main(argv: list[str]) -> None:
+    """Read the runs, write their page, and print its path."""
     description = "Compare runs in one HTML page that needs no network. They need not have finished."
     parser = Parser("ftkit report", description=description)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or one with runs in it, as a sweep's")

@@ -18,6 +18,7 @@ _ONLY_FOR_SWEEPS = ("hydra/launcher", "hydra/sweeper", "hydra.launcher", "hydra.
 
 
 def main(argv: list[str]) -> None:
+    """Start the run or the sweep that the keys describe, or print its config."""
     parser = ConfigParser("ftkit run", "Fine-tune a model with LoRA.", epilog=help_text())
     parser.add_argument("--multirun", "-m", action="store_true", help="one run for each combination of KEY=A,B,...")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra", "all"], help="print the composed config, and stop")
