@@ -12,11 +12,13 @@ import transformers
 from ftkit.errors import UserError
 from ftkit.runtime import log
 from tests.data.tiny import byte_tokenizer
-from tests.support import oracle, pictures
+from tests.support import heads, oracle, pictures
 from tests.support.cases import SETTINGS, Result, assert_same, run_ftkit, write_rows
 from tests.support.zoo import tiny_model
 
-RECIPES = ("lora", "qlora", "lora_dpo", "lora_mlm", "lora_kd", "lora_grpo")
+RECIPES = ("lora", "qlora", "lora_dpo", "lora_mlm", "lora_kd", "lora_grpo", "lora_classifier", "lora_reward")
+_HEAD_OUTPUTS = {"lora_classifier": 3, "lora_reward": 1}
+_WITH_VISION = ("idefics3", "gemma3")  # transformers has a classifier of the second only
 _REWARD = f"{Path(__file__).parents[2] / 'benchmarks/peers/reward.py'}:checksum"
 _ANSWERS = {"Red?": "Ahoy, yes", "Really?": "Ahoy", "Blue, or is it green?": "No, no"}
 
@@ -35,7 +37,7 @@ def cells(wanted):
 
 
 def family_of(recipe, subject):
-    special = {"routed experts": "mixtral", "vision encoder": "idefics3"}
+    special = {"routed experts": "mixtral", "vision encoder": "gemma3" if recipe in _HEAD_OUTPUTS else "idefics3"}
     return next((family for words, family in special.items() if words in subject), None) or (
         "modernbert" if recipe == "lora_mlm" else "llama_tied" if "tied" in subject else "llama"
     )
@@ -44,7 +46,7 @@ def family_of(recipe, subject):
 @functools.cache
 def model(cases, family, weights):
     folder = cases.fresh_path()
-    if family == "idefics3":
+    if family in _WITH_VISION:
         pictures.write_model(family, folder)
     else:
         tiny_model(family, vocab_size=264).save_pretrained(folder)
@@ -59,10 +61,13 @@ def words(cases, recipe, family, overrides, weights=True):
     shapes = {
         "lora_dpo": lambda question, answer: {"prompt": question, "chosen": answer, "rejected": answer[::-1]},
         "lora_mlm": lambda question, answer: {"text": f"{question} {answer}"},
+        "lora_classifier": lambda question, answer: {"text": f"Ahoy. {question}", "label": answer},
     }
+    shapes["lora_reward"] = shapes["lora_dpo"]
     shape = shapes.get(recipe, lambda question, answer: {"prompt": question, "completion": answer})
-    rows = [shape(*pair) | ({"image": str(image)} if family == "idefics3" else {}) for pair in _ANSWERS.items()]
+    rows = [shape(*pair) | ({"image": str(image)} if family in _WITH_VISION else {}) for pair in _ANSWERS.items()]
     base = model(cases, family, weights)
+    head = "score" if recipe in _HEAD_OUTPUTS else "decoder" if family == "modernbert" else "lm_head"
     return [
         *SETTINGS,
         f"recipe={recipe}_distributed",
@@ -72,7 +77,7 @@ def words(cases, recipe, family, overrides, weights=True):
         *([f"grpo.rewards=[{_REWARD}]", "grpo.samples=3", "grpo.max_new_tokens=4"] if recipe == "lora_grpo" else []),
         "train.max_steps=2",
         "train.self_check=off",
-        *overrides.replace("HEAD", "decoder" if family == "modernbert" else "lm_head").split(),
+        *overrides.replace("HEAD", head).split(),
         f"output_dir={cases.fresh_path()}",
     ]
 
@@ -116,6 +121,10 @@ def test_a_combination_trains_and_loads_in_peft(cases, recipe, subject, override
         assert_same(result.outcome, trained(cases, recipe, family, "dataset.packing=false", 1).outcome)
     base = model(cases, family, True)
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(result.folder / "adapter").encode("Ahoy, Red?")])
+    if recipe in _HEAD_OUTPUTS:
+        logits = heads.load_adapted(base, result.folder / "adapter", _HEAD_OUTPUTS[recipe])(input_ids=ids).logits
+        assert logits.isfinite().all() and logits.any()  # the head started at zero
+        return
     before, after = (
         each(input_ids=ids).logits
         for each in (oracle.load_base(base), oracle.load_adapted(base, result.folder / "adapter"))
