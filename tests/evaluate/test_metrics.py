@@ -184,6 +184,14 @@ def test_a_server_is_scored_with_the_same_prompts_and_metrics(chat, figures, mon
         figures(chat.run.folder, chat.data, "--server", url)
 
 
+def test_a_local_server_is_asked_past_the_environments_proxy(chat, figures, monkeypatch):
+    with serving(lambda _: {"content": "one"}) as (proxy, seen), serving(lambda _: {"content": "one"}) as (url, asked):
+        monkeypatch.setenv("http_proxy", proxy)
+        monkeypatch.setenv("no_proxy", "")
+        figures(chat.run.folder, chat.data, "--server", url)
+    assert asked and not seen
+
+
 def test_a_servers_parsed_tool_calls_count(chat, figures, tmp_path):
     def calling(arguments):
         return {

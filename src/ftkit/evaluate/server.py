@@ -20,6 +20,7 @@ KEY_VARIABLE = "FTKIT_SERVER_API_KEY"
 _BUSY = (429, 502, 503, 504)
 _WAITS = (1, 3, 9, 27)  # seconds before each further try
 _TIMEOUT = 600
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
 
 class Asked(NamedTuple):
@@ -50,6 +51,9 @@ class Server:
             raise UserError(f"--server takes an address such as http://localhost:8000. A key goes in {KEY_VARIABLE}.")
         base = url.rstrip("/").removesuffix("/chat/completions")
         self._base = base if parts.path.strip("/") else f"{base}/v1"
+        # A proxy from the environment cannot reach this machine's server, and would get the rows and the key.
+        proxies: dict[str, str] | None = {} if parts.hostname in _THIS_MACHINE else None
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
         self.model = model or self._served_model()
 
     def answer_all(self, questions: Sequence[Asked], at_a_time: int) -> list[Reply]:
@@ -107,7 +111,7 @@ class Server:
         waits = iter(_WAITS)
         while True:
             try:
-                with urllib.request.urlopen(request, timeout=_TIMEOUT) as response:
+                with self._opener.open(request, timeout=_TIMEOUT) as response:
                     return json.load(response)
             except urllib.error.HTTPError as error:
                 if error.code not in _BUSY or (wait := next(waits, None)) is None:
