@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 import torch
@@ -10,12 +11,15 @@ from safetensors.torch import load_file, save_file
 from ftkit.cli import export, merge
 from ftkit.errors import UserError
 from ftkit.export import merge as merging
-from ftkit.export.check.comparison import Comparison
-from ftkit.export.check.engine import Probe, Reply
+from ftkit.export.check import checker, transformers_engine
+from ftkit.export.check.comparison import Comparison, Precision
+from ftkit.export.check.engine import EngineFailed, Probe, Reply, lacks_memory
 from ftkit.generation.requests import Completion
 from ftkit.generation.stopping import Stop
 from tests.data.tiny import byte_tokenizer
+from tests.support import oracle
 from tests.support.cases import write_rows
+from tests.support.shipping import ATTENTION, assert_merged, peft_adapter
 
 
 def merged(adapter, out, *words):
@@ -71,14 +75,70 @@ def test_a_faulty_merge_fails_and_leaves_nothing(chat_run, chat_base, tmp_path, 
     assert "## Check" not in (merged(chat_run, tmp_path / "out", "--no-check") / "README.md").read_text()
 
 
-def test_a_classifier_is_merged_unchecked_and_has_no_export(cases, chat_base, tmp_path, capsys):
-    keys = (f"model.path={chat_base}", "lora.init_from=null", "recipe=lora_classifier_distributed")
+def test_a_lost_update_fails_also_where_the_trained_model_is_certain_of_nothing(chat_base, tmp_path, monkeypatch):
+    peft_adapter(oracle.load_base(chat_base), tmp_path / "adapter", target_modules=ATTENTION)
+    write, weights = merging.write_merged, chat_base / "model.safetensors"
+    monkeypatch.setattr(merging, "write_merged", lambda to, *rest: (write(to, *rest), shutil.copy(weights, to)))
+    with pytest.raises(UserError, match="log-probabilities of the trained answers differ"):
+        merged(tmp_path / "adapter", tmp_path / "out")
+
+
+def raising(error):
+    def call(*_, **__):
+        raise error
+
+    return call
+
+
+@pytest.mark.parametrize("place", [(checker.TrainedModel, "generate"), (transformers_engine.LoadedModel, "_load")])
+def test_a_lack_of_memory_leaves_the_merge_unchecked(chat_run, chat_base, tmp_path, monkeypatch, capsys, place):
+    monkeypatch.setattr(*place, raising(torch.OutOfMemoryError("Tried to allocate 2 GiB")))
+    assert_merged(merged(chat_run, tmp_path / "out"), oracle.load_adapted(chat_base, chat_run / "adapter"))
+    assert "unchecked" in capsys.readouterr().err and "greedy" not in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_a_servers_lack_of_memory_is_told_from_its_other_failures():
+    assert lacks_memory(EngineFailed("500: model requires more system memory (210 GiB) than is available (60 GiB)"))
+    assert not lacks_memory(EngineFailed("error loading model: unknown model architecture"))
+
+
+def test_a_check_that_is_stopped_leaves_the_merged_model(chat_run, chat_base, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(checker, "open_trained_model", lambda _: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(KeyboardInterrupt):
+        merged(chat_run, tmp_path / "out")
+    assert_merged(tmp_path / "out", oracle.load_adapted(chat_base, chat_run / "adapter"))
+    assert "is whole, and unchecked" in capsys.readouterr().err
+
+
+def test_a_failed_check_removes_no_file_of_the_users(chat_run, tmp_path, monkeypatch):
+    def load(_):
+        (tmp_path / "out" / "notes.txt").write_text("mine")
+        raise OSError("damaged")
+
+    monkeypatch.setattr(transformers_engine.LoadedModel, "_load", load)
+    with pytest.raises(UserError, match=r"(?s)damaged.*is kept"):
+        merged(chat_run, tmp_path / "out")
+    assert (tmp_path / "out" / "notes.txt").read_text() == "mine"
+
+
+def test_a_classifiers_outputs_are_checked_and_it_has_no_export(cases, chat_base, tmp_path, monkeypatch, capsys):
+    keys = (f"model.path={chat_base}", "lora.init_from=null", "recipe=lora_classifier_distributed", "optimizer.lr=0.03")
     run = cases.train("llama", 1, *keys, rows=[{"text": text, "label": text} for text in "abab"]).folder
-    assert "text-classification" in (merged(run, tmp_path / "out") / "README.md").read_text()
-    assert "unchecked, since the model generates nothing" in capsys.readouterr().err
+    card = (merged(run, tmp_path / "out") / "README.md").read_text()
+    assert "text-classification" in card and "4 of 4 texts have the same tokens" in card
     for kind in ("gguf", "vllm"):
         with pytest.raises(UserError, match="generates nothing"):
             export.main([str(run), str(tmp_path / kind), f"--format={kind}"])
+
+    def keep_only_the_head(folder, _):
+        head = load_file(tmp_path / "out" / "model.safetensors")["score.weight"]
+        weights = load_file(chat_base / "model.safetensors") | {"score.weight": head}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+    monkeypatch.setattr(merging, "_write_weights", keep_only_the_head)
+    with pytest.raises(UserError, match="outputs differ"):
+        merged(run, tmp_path / "damaged")
+    assert not (tmp_path / "damaged").exists()
 
 
 TOKENIZER = byte_tokenizer()
@@ -88,7 +148,9 @@ STOP, END = Stop(TOKENIZER, frozenset({3}), ""), [3]
 def compare(answer, stopped=True, *, log_prob=-0.01, is_lossy=False, prompt_length=None):
     """Of two prompts that the trained model answers with `yes`."""
     probe = Probe("Q", [9], "a row", answer=Completion(TOKENIZER.encode("yes") + END, True, [log_prob] * 4, []))
-    return Comparison.of([(probe, Reply([9], answer, stopped, prompt_length))] * 2, STOP, is_lossy)
+    return Comparison.of(
+        [(probe, Reply([9], answer, stopped, prompt_length))] * 2, STOP, Precision("Q8_0" if is_lossy else None)
+    )
 
 
 @pytest.mark.parametrize("spell", [lambda text: text, lambda text: TOKENIZER.encode(text) + END], ids=["text", "ids"])

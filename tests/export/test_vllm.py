@@ -18,8 +18,9 @@ from tests.support import oracle, vllm_loader, zoo
 from tests.support.shipping import ATTENTION, everyday, logits, peft_adapter
 
 pytestmark = pytest.mark.usefixtures("programs")
+LLAMA_4 = ("llama4", "llama4_interleaved")
 WITH_EXPERTS = (
-    *("llama4", "mixtral", "gpt_oss", "nemotron_h", "llama4_interleaved", "qwen3_moe", "granitemoe", "qwen3_5_moe"),
+    *("mixtral", "gpt_oss", "nemotron_h", "qwen3_moe", "granitemoe", "qwen3_5_moe"),
     *("gemma4_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen2_moe", "qwen3_next", "lfm2_moe"),
     *("granitemoehybrid", "ernie4_5_moe"),
 )
@@ -42,13 +43,31 @@ def assert_served(out, command, base, trained):
     assert (logits(served) - logits(oracle.load_base(base))).abs().max() > 0.01
 
 
-@pytest.mark.parametrize("family", everyday(WITH_EXPERTS, 0, 1, 2, 3))
+@pytest.mark.parametrize("family", everyday(WITH_EXPERTS, 0, 1, 2))
 def test_every_family_with_experts(cases, exported, family):
     base, adapter = cases.model(family), cases.adapter(family)
     out, command = exported(adapter)
     assert_served(out, command, base, oracle.load_adapted(base, adapter))
     assert command[:4] == ["vllm", "serve", str(base), "--enable-lora"] and f"out={out}" in command
-    assert ("router's score" in exported.messages) == family.startswith("llama4")
+
+
+@pytest.mark.parametrize("family", everyday(LLAMA_4, 0))
+def test_llama_4_is_served_only_without_lora_on_its_routed_experts(cases, exported, tmp_path, family):
+    with pytest.raises(UserError, match=r"router's score.*ftkit merge.*lora.experts=false"):
+        exported(cases.adapter(family))
+    assert not (tmp_path / "out").exists()
+    base, layers = cases.model(family), r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
+    trained = peft_adapter(oracle.load_base(base), tmp_path / "adapter", target_modules=layers)
+    assert_served(*exported(tmp_path / "adapter"), base, trained)
+
+
+def test_qlora_is_served_on_the_unrounded_weights_only_if_that_is_asked_for(cases, exported, tmp_path):
+    base = cases.model("llama")
+    trained = peft_adapter(oracle.load_base(base), adapter := tmp_path / "adapter", target_modules=ATTENTION)
+    (adapter / "ftkit.yaml").write_text("model: {quantization: nf4}\ndataset: {}\n")
+    with pytest.raises(UserError, match=r"unrounded.*ftkit merge"):
+        exported(adapter)
+    assert_served(*exported(adapter, "model.quantization=null"), base, trained)
 
 
 @pytest.mark.full
@@ -67,7 +86,7 @@ def test_other_classes_of_those_families(exported, tmp_path, monkeypatch, kind, 
 def test_the_list_of_families_is_whole():
     configs = {name: zoo.tiny_config(name) for name in zoo.LISTED}
     routed = {name for name, config in configs.items() if "experts_per_tok" in str(config) or "moe" in name}
-    assert routed <= set(WITH_EXPERTS)
+    assert routed <= {*WITH_EXPERTS, *LLAMA_4}
 
 
 def test_the_loader_cannot_read_llama_4s_adapter_as_peft_stores_it(cases, tmp_path):

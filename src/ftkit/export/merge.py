@@ -16,6 +16,7 @@ from ftkit.data.tokenizer import load_tokenizer
 from ftkit.errors import UserError
 from ftkit.evaluate.settings import Settings
 from ftkit.export.check.checker import Checker
+from ftkit.export.check.comparison import Precision
 from ftkit.export.check.transformers_engine import transformers_engine
 from ftkit.export.model_card import merged_model_usage, write_card
 from ftkit.export.model_files import write_config, write_tokenizer_and_rest
@@ -46,9 +47,12 @@ def merge(settings: Settings, out: Path, check: bool = True) -> None:
         log.info(_quantisation_notice(quantisation.name, layout))
     with new_folder(out) as folder:
         write_merged(folder, merged, dtype, settings, tokenizer)
-        engine = transformers_engine(folder, adaptation.adapted, settings.config.device)
-        checks = checker.run([engine], lossy="rounding to bfloat16" if model.dtype == "bfloat16" else None)
-        write_card(folder, settings, merged_model_usage(adaptation.adapted), checks)
+        write_card(folder, settings, merged_model_usage(adaptation.adapted))
+    precision = Precision("rounding to bfloat16" if model.dtype == "bfloat16" else None, layout.is_float32())
+    if adaptation.adapted.classifies:
+        checker.run_on_head(out, precision)
+    else:
+        checker.run(out, [transformers_engine(out, adaptation.adapted, settings.config.device)], precision)
     log.info(f"The merged model is in {out}")
     if tokenizer is not None and dataset.system_prompt:
         log.info(f"Its chat template adds the system prompt {dataset.system_prompt!r} to a chat that has none.")

@@ -55,17 +55,22 @@ def merged_model_usage(model: ModelDescription) -> Usage:
     return Usage("Fine-tuned model", "finetune", "python", code, library="transformers", task=task)
 
 
-def write_card(folder: Path, settings: Settings, usage: Usage, checks: Sequence[str]) -> None:
-    """Write the card of an export. `checks` are the sentences that its check has printed."""
+def write_card(folder: Path, settings: Settings, usage: Usage) -> None:
+    """Write the card of an export."""
     header = {"library_name": usage.library, "pipeline_tag": usage.task, "tags": ["lora", "ftkit"]}
     body = f"# {usage.title}\n\n{_EXPORTED}\n\n"
     body += f"## Use\n\n{fenced(usage.code + chr(10), usage.language)}\n"
     body += "".join(f"{limit}\n\n" for limit in usage.limits)
     body += f"## Settings\n\n{fenced(yaml.safe_dump(_hyperparameters(settings.folder), sort_keys=False), 'yaml')}"
-    if checks:
-        body += "\n## Check against the trained model\n\n" + "".join(f"- {line}\n" for line in checks)
     card = with_training_facts(header | {"base_model_relation": usage.relation}, body, settings, is_default=True)
     (folder / CARD).write_text(card, encoding="utf-8")
+
+
+def add_checks(folder: Path, results: Sequence[str]) -> None:
+    """Add the sentences that an export's check has printed to its card."""
+    if results:
+        with (folder / CARD).open("a", encoding="utf-8") as card:
+            card.write("\n## Check against the trained model\n\n" + "".join(f"- {line}\n" for line in results))
 
 
 def is_export_card(text: str | None) -> bool:

@@ -73,6 +73,11 @@ class StoredLayout:
         """Return the bytes of all tensors that are written."""
         return sum(tensor.nbytes for shard in self.shards.values() for tensor in shard.values())
 
+    def is_float32(self) -> bool:
+        """Return whether no weight is written in fewer bits."""
+        dtypes = {tensor.dtype for shard in self.shards.values() for tensor in shard.values()}
+        return all(each == torch.float32 for each in dtypes if each.is_floating_point)
+
     def _not_stored(self) -> list[str]:
         """Return the tensors that need a new place: a new head, and tied ones that the adapter parts."""
         adaptation = self._merged.adaptation

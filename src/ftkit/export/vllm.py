@@ -21,6 +21,7 @@ from ftkit.data.tokenizer import load_tokenizer
 from ftkit.errors import UserError
 from ftkit.evaluate.settings import Settings
 from ftkit.export.check.checker import Checker, generates
+from ftkit.export.check.comparison import Precision
 from ftkit.export.check.servers import vllm_engine
 from ftkit.export.low_rank import Factors, rank_of, read_factors, write_factors
 from ftkit.export.model_card import Usage, hub_id, write_card
@@ -33,11 +34,7 @@ from ftkit.runtime.hub import model_commit, model_folder
 _MERGE = "`ftkit merge`, whose model vLLM serves"
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _USUAL_GPU = 80 * GIB  # assumed where this machine has none
-_LLAMA4_SCORES = (
-    "Llama 4 scales an expert's input by the router's score, and vLLM 0.36 scales the output of an expert's LoRA "
-    "instead. So its answers will differ from the trained model's, whatever the layout. For the same answers, serve "
-    "the model from `ftkit merge`."
-)
+_TOWERS = "vLLM takes LoRA on a vision encoder or a projector for some models only, as an experiment."
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class ExpertLayout:
 
 
 _BY_EXPERT = (
-    *("llama4", "llama4_text", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "granitemoe"),
+    *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "granitemoe"),
     *("granitemoehybrid", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "ernie4_5_moe"),
 )
 # By the `model_type` in the base model's config.json, which decides on vLLM's class.
@@ -74,30 +71,46 @@ def export_vllm(settings: Settings, out: Path, check: bool = True) -> list[str]:
     if not generates(description):
         raise UserError("This model generates nothing, and --format vllm is for models that do. Use `ftkit merge`.")
     factors = read_factors(adaptation, model, "vLLM", _MERGE)
+    _refuse_other_arithmetic(factors, description, model)
     if (rank := rank_of(factors)) > _RANKS[-1]:
         raise UserError(f"vLLM takes ranks up to {_RANKS[-1]}, and the adapter has {rank}. Use {_MERGE}.")
     model_type = json.loads((base / "config.json").read_bytes())["model_type"]
     stored, checker = _vllm_layout(factors, description, model_type), Checker(settings, adaptation, check)
-    limits = _limits(factors, description, model)
-    name = re.sub(r"[^\w.-]+", "-", out.name)
+    limits = [_TOWERS] if _adapts_towers(factors, description) else []
+    name, flags = re.sub(r"[^\w.-]+", "-", out.name), _flags(factors, description, model)
+
+    def command(base_model: str, adapter: Path, files: Path) -> list[str]:
+        return ["vllm", "serve", base_model, *flags, *_adapter_flags(name, adapter, files)]
+
     with new_folder(out) as folder:
         write_factors(folder, stored, rank, hub_id(model.path) or str(base.absolute()))
         _write_request_defaults(folder, base, settings)
-        flags = _flags(factors, description, model)
-        local_base = str(base.absolute()) if Path(model.path).expanduser().is_dir() else model.path
-
-        def command(base_model: str, adapter: Path) -> list[str]:
-            return ["vllm", "serve", base_model, *flags, *_adapter_flags(name, adapter, folder)]
-
-        lossy = "the unrounded base model" if model.quantization else None
-        checks = checker.run([vllm_engine(command(local_base, folder), name)], lossy)
-        public = shlex.join(command(hub_id(model.path) or "BASE_MODEL", Path("THIS_FOLDER")))
-        write_card(folder, settings, Usage("LoRA adapter for vLLM", "adapter", "sh", public, limits), checks)
-        line = shlex.join(command(local_base, out))
+        public = shlex.join(command(hub_id(model.path) or "BASE_MODEL", Path("THIS_FOLDER"), folder))
+        write_card(folder, settings, Usage("LoRA adapter for vLLM", "adapter", "sh", public, limits))
+    words = command(str(base.absolute()) if Path(model.path).expanduser().is_dir() else model.path, out, out)
+    checker.run(out, [vllm_engine(words, name)], Precision())
     for limit in limits:
         log.warn(limit)
     log.info(f"The adapter for vLLM is in {out}. Requests name it as the model {name}. Serve it with:")
-    return [line]
+    return [shlex.join(words)]
+
+
+def _refuse_other_arithmetic(factors: Mapping[str, Factors], description: ModelDescription, model: ModelConfig) -> None:
+    """Refuse an adapter that vLLM would load, and then compute another model with than the one that was trained."""
+    # With the router's score s, Llama 4 computes (W + BA)(s x), and vLLM W(s x) + BA x. For `down_proj` it has s BA h
+    # in the place of BA h. The score differs for each token, so no factors make up for it.
+    if description.family.dense_moe_block and any(each.kind == "experts" for each in factors.values()):
+        raise UserError(
+            "vLLM would give other answers than the trained model: it applies the router's score to the LoRA of Llama "
+            f"4's experts in another place than to their weights. Use {_MERGE}. For an adapter that it serves "
+            "unmerged, train with lora.experts=false."
+        )
+    if model.quantization:
+        raise UserError(
+            "vLLM would give other answers than the trained model: it adds the adapter to the unrounded weights, and "
+            f"training rounded them to {model.quantization}. Use {_MERGE}, or accept the unrounded weights with "
+            "model.quantization=null."
+        )
 
 
 def _vllm_layout(factors: Mapping[str, Factors], description: ModelDescription, model_type: str) -> dict[str, Factors]:
@@ -182,18 +195,3 @@ def _adapter_flags(name: str, adapter: Path, files: Path) -> list[str]:
 
 def _adapts_towers(factors: Mapping[str, Factors], description: ModelDescription) -> bool:
     return any(f"{path}.".startswith(f"{tower}.") for path in factors for tower in description.candidates.towers)
-
-
-def _limits(factors: Mapping[str, Factors], description: ModelDescription, model: ModelConfig) -> list[str]:
-    """Return a sentence for each way in which vLLM does not compute the model that was trained."""
-    limits = []
-    if description.family.dense_moe_block and any(each.kind == "experts" for each in factors.values()):
-        limits.append(_LLAMA4_SCORES)
-    if model.quantization:
-        limits.append(
-            "The adapter was trained on weights rounded to NF4, and vLLM adds it to the unrounded ones. For the same "
-            "answers, serve the model from `ftkit merge`."
-        )
-    if _adapts_towers(factors, description):
-        limits.append("vLLM takes LoRA on a vision encoder or a projector for some models only, as an experiment.")
-    return limits

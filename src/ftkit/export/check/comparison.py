@@ -1,16 +1,30 @@
 """Comparing an engine's replies with the trained model's: the prompts' tokens, the greedy answers, and stopping."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from ftkit.data.rows import excerpt
 from ftkit.export.check.engine import Probe, Reply
+from ftkit.generation.requests import Completion
 from ftkit.generation.stopping import Stop
 
 # Rounding swaps two tokens that are nearly as likely. It does not overturn one that has this much of the probability.
 _CERTAIN = math.log(0.9)
 _MOST_OVERTURNED = 0.25  # of the answers, since a router that chooses another expert can overturn a few
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How closely an export is to follow the trained model."""
+
+    loss: str | None = None  # names the quantisation, or whatever else is expected to change some answers
+    is_float32: bool = False  # whether both the files and the engine's arithmetic are
+
+    def explains(self, gap: float) -> bool:
+        """Return whether it can account for this mean difference of log-probabilities or logits."""
+        return math.isfinite(gap) and (self.loss is not None or gap <= (0.02 if self.is_float32 else 0.25))
 
 
 @dataclass
@@ -25,10 +39,11 @@ class Comparison:
     overturned: int = 0  # answers that part at a token of which the trained model was certain
     stopping: int = 0  # answers that the trained model ends by itself
     stopped: int = 0  # those of them that the engine ends too
+    gaps: list[float] = field(default_factory=list)  # between the log-probabilities of the trained answers' tokens
     faults: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, pairs: Sequence[tuple[Probe, Reply]], stop: Stop, is_lossy: bool) -> "Comparison":
+    def of(cls, pairs: Sequence[tuple[Probe, Reply]], stop: Stop, precision: Precision) -> "Comparison":
         """Compare them all. The answers of a lossy export, such as a quantised one, are counted and never fail it."""
         result = cls(stop)
         for probe, reply in pairs:
@@ -39,10 +54,15 @@ class Comparison:
             result.faults.append(
                 f"Stopping differs: it ends none of the {result.stopping} answers that the trained model ends."
             )
-        if not is_lossy and result.overturned > max(1, _MOST_OVERTURNED * result.answers):
+        if not precision.loss and result.overturned > max(1, _MOST_OVERTURNED * result.answers):
             result.faults.append(
                 f"{result.overturned} of {result.answers} answers differ where the trained model is certain, which "
                 "rounding does not explain."
+            )
+        if result.gaps and not precision.explains(gap := fmean(result.gaps)):
+            result.faults.append(
+                f"The log-probabilities of the trained answers differ by {gap:.2g} on average, which rounding does not "
+                "explain."
             )
         return result
 
@@ -52,6 +72,8 @@ class Comparison:
             parts.append(f"{self.equal_answers} of {self.answers} greedy answers are the same")
         if self.stopping:
             parts.append(f"{self.stopped} of {self.stopping} answers stop when they should")
+        if self.gaps:
+            parts.append(f"log-probabilities differ by {fmean(self.gaps):.2g} on average")
         return ", ".join(parts)
 
     def _compare_prompt(self, probe: Probe, reply: Reply) -> None:
@@ -90,6 +112,7 @@ class Comparison:
             _visible(answer if isinstance(answer, str) else stop.before(answer)),
             _visible(stop.before(tokens)),
         )
+        self.gaps += _gaps(probe.answer, reply)
         self.answers += 1
         self.stopping += probe.answer.finished
         self.stopped += probe.answer.finished and reply.stopped
@@ -125,6 +148,19 @@ class Comparison:
         if passed is not None:
             return stop.decode([passed])
         return stop.text if stop.text and stop.text in stop.decode(answer[:-1]) else None
+
+
+def _gaps(trained: Completion, reply: Reply) -> Iterator[float]:
+    """Yield how far each trained token's log-probability is off, up to and with the one at which the answers part.
+
+    A small update, such as a DPO run's, changes few greedy answers, so these show its loss where the answers do not.
+    """
+    for token, ours, likeliest, served in zip(
+        trained.tokens, trained.log_probs, reply.likeliest, reply.answer or (), strict=False
+    ):
+        yield abs(ours - likeliest.get(token, min(ours, *likeliest.values())))
+        if served != token:
+            return
 
 
 def _visible(text: str) -> str:

@@ -1,16 +1,21 @@
 """What the check asks of an inference engine, and what the engine answers."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from ftkit.errors import UserError
 from ftkit.generation.requests import Completion
+from ftkit.runtime.failure import is_out_of_memory
 
 MAX_NEW_TOKENS = 32
 MAX_PROMPT_TOKENS = 2000
 CONTEXT = 2048  # that holds both
+LIKELIEST = 20  # tokens whose log-probabilities an engine is asked for
+# A server has only its output to tell of it. These are the words of torch, llama.cpp, Ollama and vLLM.
+_NO_MEMORY = re.compile(r"out of memory|(failed|unable) to allocate|more system memory|free memory on", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Reply:
     answer: list[int] | str | None  # None if it has generated nothing
     stopped: bool = False  # by itself, and not at the limit on new tokens
     prompt_length: int | None = None  # as the engine counts it while it generates
+    likeliest: Sequence[
+        Mapping[int, float]
+    ] = ()  # at each token of the answer, log-probabilities by id, if it has them
 
 
 Ask = Callable[[Probe], Reply | None]  # None for a probe that the engine cannot be asked
@@ -51,3 +59,12 @@ class Engine:
 
 class EngineFailed(UserError):
     """The engine did not start, load the export or answer."""
+
+
+def lacks_memory(error: BaseException) -> bool:
+    """Return whether an error is this machine's lack of memory, which says nothing of the export."""
+    return is_out_of_memory(error) or bool(_NO_MEMORY.search(str(error)))
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -57,6 +57,9 @@ class LocalServer:
 
     def _ending(self) -> str:
         """Return the last lines of the output that speak of an error, or else its last lines."""
+        with contextlib.suppress(subprocess.TimeoutExpired):  # its connections close a moment before it has ended
+            if self._process.wait(1) == -signal.SIGKILL:
+                return "It was killed, as when a machine runs out of memory."
         size = os.fstat(self._output.fileno()).st_size
         lines = os.pread(self._output.fileno(), 20_000, max(0, size - 20_000)).decode(errors="replace").splitlines()
         return "\n".join(line[:400] for line in ([each for each in lines if "error" in each.lower()] or lines)[-4:])

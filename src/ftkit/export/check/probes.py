@@ -74,6 +74,15 @@ class Probes:
             return [probe for text in _QUESTIONS for probe in self._chat([("user", text)], "a plain question")]
         return [Probe(text, self._opening(text), "a plain text") for text in _QUESTIONS]
 
+    def for_a_head(self) -> list[Probe]:
+        """Return a classifier's texts, or a reward model's chats. Any text shows a difference in a head's outputs."""
+        if self._is_chat:
+            chats = ([("user", text), ("assistant", "I do not know.")] for text in _QUESTIONS)
+            probes = [probe for chat in chats for probe in self._chat(chat, "a chat")]
+        else:
+            probes = [Probe(text, self._tokenizer.encode(text), "a plain text") for text in _QUESTIONS]
+        return [dataclasses.replace(each, max_new_tokens=0) for each in probes]
+
     def of_the_template(self) -> list[Probe]:
         """Return chats of shapes that the data may lack. Only their tokens are compared."""
         chats = _CHATS.items() if self._is_chat else ()
@@ -88,7 +97,8 @@ class Probes:
         messages, system = [{"role": role, "content": text} for role, text in turns], self._dataset.system_prompt
         added = [{"role": "system", "content": system}] if system and turns[0][0] != "system" else []
         with contextlib.suppress(BadRow):
-            text = Template(self._tokenizer, self._dataset.chat_template_kwargs).render(added + messages, ask=True)
+            template = Template(self._tokenizer, self._dataset.chat_template_kwargs)
+            text = template.render(added + messages, ask=turns[-1][0] == "user")
             yield Probe(messages, self._tokenizer.encode(text, add_special_tokens=False), where)
 
     def _from_rows(self, settings: Settings) -> list[Probe]:

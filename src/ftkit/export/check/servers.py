@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ftkit.evaluate.server import as_sent
-from ftkit.export.check.engine import CONTEXT, Ask, Engine, EngineFailed, Probe, Reply
+from ftkit.export.check.engine import CONTEXT, LIKELIEST, Ask, Engine, EngineFailed, Probe, Reply
 from ftkit.export.check.local_server import HOST, LocalServer, free_port, run_server
 from ftkit.export.gguf.llama_cpp import INSTALL
 from ftkit.export.gguf.modelfile import MODELFILE, Modelfile
@@ -39,8 +39,12 @@ def _ask_llama_server(server: LocalServer, probe: Probe) -> Reply:
     text = probe.prompt if isinstance(probe.prompt, str) else server.post("/apply-template", _chat(probe))["prompt"]
     tokens = server.post("/tokenize", {"content": text, "add_special": True, "parse_special": True})["tokens"]
     body = {"prompt": text, "n_predict": probe.max_new_tokens, "temperature": 0, "repeat_penalty": 1}
-    found = server.post("/completion", body | {"return_tokens": True} | _bias(probe))
-    return Reply(tokens, found["tokens"], found["stop_type"] != "limit", found["tokens_evaluated"])
+    found = server.post("/completion", body | {"return_tokens": True, "n_probs": LIKELIEST} | _bias(probe))
+    places = found.get("completion_probabilities", ())
+    likeliest = [{each["id"]: each["logprob"] for each in place["top_logprobs"]} for place in places]
+    if [place["id"] for place in places] != found["tokens"]:  # it leaves out the first bytes of a character
+        likeliest = []
+    return Reply(tokens, found["tokens"], found["stop_type"] != "limit", found["tokens_evaluated"], likeliest)
 
 
 def ollama_engine(folder: Path, modelfile: Modelfile) -> Engine:
@@ -59,7 +63,7 @@ def ollama_engine(folder: Path, modelfile: Modelfile) -> Engine:
 def run_ollama(program: str, folder: Path, name: str) -> Iterator[LocalServer]:
     """Run an Ollama whose only model is that of the Modelfile in `folder`. Its store lies beside that folder."""
     port = free_port()
-    with tempfile.TemporaryDirectory(dir=folder.parent) as home:
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name[:100]}.partial-", dir=folder.parent) as home:
         own = {"HOME": home, "OLLAMA_MODELS": f"{home}/models", "OLLAMA_HOST": f"{HOST}:{port}", "OLLAMA_NO_CLOUD": "1"}
         environment = _without("OLLAMA_") | own
         with run_server([program, "serve"], port, "/api/version", environment) as server:

@@ -11,7 +11,7 @@ import transformers
 from ftkit.data.chat.template import Template
 from ftkit.data.encoding.text_encoder import TextEncoder
 from ftkit.data.rows import BadRow
-from ftkit.export.check.engine import Ask, Engine, EngineFailed, Probe, Reply
+from ftkit.export.check.engine import LIKELIEST, Ask, Engine, EngineFailed, Probe, Reply, first_line
 from ftkit.generation.stopping import end_of_turn, end_tokens
 from ftkit.models.description import ModelDescription
 from ftkit.runtime.device import choose_device, has_fast_bfloat16
@@ -22,15 +22,24 @@ def transformers_engine(folder: Path, description: ModelDescription, device: Any
 
     @contextlib.contextmanager
     def start(_tokenizer: Any) -> Iterator[Ask]:
-        try:
-            yield _Loaded(folder, description, choose_device(device, 0, 1)).ask
-        except (RuntimeError, ValueError, OSError) as error:  # such as a lack of memory
-            raise EngineFailed(str(error).strip().partition("\n")[0]) from error
+        with LoadedModel.open(folder, description, device) as loaded:
+            yield loaded.ask
 
     return Engine("transformers", start)
 
 
-class _Loaded:
+class LoadedModel:
+    """A merged model's folder, as plain transformers reads it."""
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, folder: Path, description: ModelDescription, device: Any) -> Iterator["LoadedModel"]:
+        """Turn what transformers raises within the block into `EngineFailed`."""
+        try:
+            yield cls(folder, description, choose_device(device, 0, 1))
+        except (RuntimeError, ValueError, OSError, MemoryError) as error:
+            raise EngineFailed(first_line(error)) from error
+
     def __init__(self, folder: Path, description: ModelDescription, device: torch.device) -> None:
         self._folder, self._description, self._device = folder, description, device
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -45,20 +54,35 @@ class _Loaded:
             return Reply(tokens, None)
         model, ids = self._load(), torch.tensor([tokens], device=self._device)
         options: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+        options |= {"return_dict_in_generate": True, "output_logits": True}
         if closing := end_of_turn(self._tokenizer, {})[1]:
             options |= {"stop_strings": closing, "tokenizer": self._tokenizer}
         with _quiet():
             output = model.generate(
                 ids, attention_mask=torch.ones_like(ids), max_new_tokens=probe.max_new_tokens, **options
             )
-        answer = output[0, len(tokens) :].tolist()
-        return Reply(tokens, answer, len(answer) < probe.max_new_tokens or answer[-1] in end_tokens(self._folder))
+        answer = output.sequences[0, len(tokens) :].tolist()
+        stopped = len(answer) < probe.max_new_tokens or answer[-1] in end_tokens(self._folder)
+        tops = (logits[0].float().log_softmax(0).topk(min(LIKELIEST, logits.shape[1])) for logits in output.logits)
+        likeliest = [dict(zip(top.indices.tolist(), top.values.tolist(), strict=True)) for top in tops]
+        return Reply(tokens, answer, stopped, likeliest=likeliest)
+
+    @torch.no_grad()
+    def classify(self, probe: Probe) -> tuple[list[int], torch.Tensor]:
+        """Return the tokens of a text or of a whole chat, and the head's logits [outputs]."""
+        tokens = self._tokenizer.encode(probe.prompt) if isinstance(probe.prompt, str) else self._chat(probe, ask=False)
+        ids = torch.tensor([tokens], device=self._device)
+        return tokens, self._load()(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0].float().cpu()
 
     def _encode(self, probe: Probe) -> list[int]:
         if isinstance(probe.prompt, str):
             return list(TextEncoder(self._tokenizer, ()).encode_opening(probe.prompt).tolist())
+        return self._chat(probe, ask=True)
+
+    def _chat(self, probe: Probe, ask: bool) -> list[int]:
+        assert not isinstance(probe.prompt, str)
         try:
-            text = Template(self._tokenizer, probe.switches).render(probe.prompt, probe.tools, ask=True)
+            text = Template(self._tokenizer, probe.switches).render(probe.prompt, probe.tools, ask=ask)
         except BadRow as fault:
             raise EngineFailed(f"{probe.where}: {fault}") from fault
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])

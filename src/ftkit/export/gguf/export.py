@@ -20,6 +20,7 @@ from ftkit.data.tokenizer import load_tokenizer
 from ftkit.errors import UserError
 from ftkit.evaluate.settings import Settings
 from ftkit.export.check.checker import Checker, generates
+from ftkit.export.check.comparison import Precision
 from ftkit.export.check.servers import llama_server_engine, ollama_engine
 from ftkit.export.gguf.llama_cpp import CONVERTER_TYPES, LlamaCpp, check_type
 from ftkit.export.gguf.modelfile import MODELFILE, PUBLIC_BASE, Modelfile
@@ -78,9 +79,10 @@ class GgufExport:
                 converted.unlink()
             modelfile.write(folder, f"./{file.name}")
             copy_licence(merged.stored.folder, folder)
-            is_exact = kind == "F32" or (kind == "F16" and self._kind is None)
             words = ["--model", f"./{file.name}", *prompts.stop_flags()]
-            return self._finish(folder, modelfile, words, "GGUF model", None if is_exact else kind)
+            self._write_card(folder, modelfile, words, "GGUF model")
+        is_exact = kind == "F32" or (kind == "F16" and self._kind is None)
+        return self._check(modelfile, words, None if is_exact else kind)
 
     def write_adapter(self, base_gguf: Path | None) -> list[str]:
         """Write the adapter alone, and return the commands that serve it on `base_gguf`, or on the converted base."""
@@ -112,40 +114,33 @@ class GgufExport:
             modelfile.write(folder, str(base_file), f"./{file.name}")
             copy_licence(base.stored.folder, folder)
             words = ["--model", str(base_file), "--lora", f"./{file.name}", *prompts.adapter_flags(folder)]
-            lossy = kind if kind != "F32" else "the base model's file" if base_gguf else None
-            return self._finish(folder, modelfile, words, "LoRA adapter in GGUF", lossy, base_file)
+            self._write_card(folder, modelfile, words, "LoRA adapter in GGUF", base_file)
+        return self._check(modelfile, words, kind if kind != "F32" else "the base model's file" if base_gguf else None)
 
-    def _finish(
-        self,
-        folder: Path,
-        modelfile: Modelfile,
-        words: list[str],
-        title: str,
-        lossy: str | None,
-        base: Path | None = None,
-    ) -> list[str]:
-        """Check the files, write the card and return the commands. `words` are llama-server's, run in `folder`."""
+    def _write_card(
+        self, folder: Path, modelfile: Modelfile, words: list[str], title: str, base: Path | None = None
+    ) -> None:
+        """`words` are llama-server's, run in `folder`. `base` is the file that an adapter is served on."""
         limits = modelfile.limits()
         if self._adaptation.base.candidates.towers:
             limits.append("The GGUF file holds the language model alone, and takes no images.")
             log.info(limits[-1])
-        server = llama_server_engine(self._llama.program("llama-server"), words, folder)
-        checks = self._checker.run([server, ollama_engine(folder, modelfile)], lossy)
-
-        def commands(own: list[str], file: str) -> list[str]:
-            return [shlex.join(["llama-server", *own]), shlex.join(["ollama", "create", self._name, "--file", file])]
-
-        public = commands([PUBLIC_BASE if base and word == str(base) else word for word in words], MODELFILE)
+        public = self._commands([PUBLIC_BASE if base and word == str(base) else word for word in words], MODELFILE)
         notes = [f"{PUBLIC_BASE} is the base model in GGUF, which is not included."] if base else []
         relation = "adapter" if base else "finetune"
-        write_card(
-            folder, self._settings, Usage(title, relation, "sh", "\n".join(public), limits + notes, "gguf"), checks
-        )
-        log.info(f"The {title} is in {self._out}. Serve it with one of these:")
-        placed = [
-            str(self._out / word) if word.startswith("./") and (folder / word).is_file() else word for word in words
-        ]
-        return commands(placed, str(self._out / MODELFILE))
+        write_card(folder, self._settings, Usage(title, relation, "sh", "\n".join(public), limits + notes, "gguf"))
+
+    def _check(self, modelfile: Modelfile, words: list[str], loss: str | None) -> list[str]:
+        """Check the finished folder, and return the commands that serve it."""
+        out = self._out
+        server = llama_server_engine(self._llama.program("llama-server"), words, out)
+        self._checker.run(out, [server, ollama_engine(out, modelfile)], Precision(loss))
+        log.info(f"The export is in {out}. Serve it with one of these:")
+        placed = [str(out / word) if word.startswith("./") and (out / word).is_file() else word for word in words]
+        return self._commands(placed, str(out / MODELFILE))
+
+    def _commands(self, words: list[str], modelfile: str) -> list[str]:
+        return [shlex.join(["llama-server", *words]), shlex.join(["ollama", "create", self._name, "--file", modelfile])]
 
     def _unquantised_type(self, merged: MergedWeights) -> str:
         """Return the type in which the weights are merged. F16 keeps three more bits of the update than BF16."""
