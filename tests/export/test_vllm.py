@@ -18,9 +18,8 @@ from tests.support import oracle, vllm_loader, zoo
 from tests.support.shipping import ATTENTION, everyday, logits, peft_adapter
 
 pytestmark = pytest.mark.usefixtures("programs")
-LLAMA_4 = ("llama4", "llama4_interleaved")
 WITH_EXPERTS = (
-    *("mixtral", "gpt_oss", "nemotron_h", "qwen3_moe", "granitemoe", "qwen3_5_moe"),
+    *("llama4", "mixtral", "gpt_oss", "nemotron_h", "llama4_interleaved", "qwen3_moe", "granitemoe", "qwen3_5_moe"),
     *("gemma4_moe", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen2_moe", "qwen3_next", "lfm2_moe"),
     *("granitemoehybrid", "ernie4_5_moe"),
 )
@@ -49,16 +48,17 @@ def test_every_family_with_experts(cases, exported, family):
     out, command = exported(adapter)
     assert_served(out, command, base, oracle.load_adapted(base, adapter))
     assert command[:4] == ["vllm", "serve", str(base), "--enable-lora"] and f"out={out}" in command
+    for text in (exported.messages, (out / "README.md").read_text()):
+        assert ("router's score" in text) == family.startswith("llama4")
 
 
-@pytest.mark.parametrize("family", everyday(LLAMA_4, 0))
-def test_llama_4_is_served_only_without_lora_on_its_routed_experts(cases, exported, tmp_path, family):
+def test_llama_4s_experts_are_refused_where_vllm_would_serve_them(cases, exported, programs, tmp_path):
+    (programs / "vllm").touch(0o755)
     with pytest.raises(UserError, match=r"router's score.*ftkit merge.*lora.experts=false"):
-        exported(cases.adapter(family))
+        exported(cases.adapter("llama4"))
     assert not (tmp_path / "out").exists()
-    base, layers = cases.model(family), r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
-    trained = peft_adapter(oracle.load_base(base), tmp_path / "adapter", target_modules=layers)
-    assert_served(*exported(tmp_path / "adapter"), base, trained)
+    out, _ = exported(cases.adapter("llama4"), "--no-check")
+    assert (out / "adapter_model.safetensors").is_file()
 
 
 def test_qlora_is_served_on_the_unrounded_weights_only_if_that_is_asked_for(cases, exported, tmp_path):
@@ -86,7 +86,7 @@ def test_other_classes_of_those_families(exported, tmp_path, monkeypatch, kind, 
 def test_the_list_of_families_is_whole():
     configs = {name: zoo.tiny_config(name) for name in zoo.LISTED}
     routed = {name for name, config in configs.items() if "experts_per_tok" in str(config) or "moe" in name}
-    assert routed <= {*WITH_EXPERTS, *LLAMA_4}
+    assert routed <= set(WITH_EXPERTS)
 
 
 def test_the_loader_cannot_read_llama_4s_adapter_as_peft_stores_it(cases, tmp_path):

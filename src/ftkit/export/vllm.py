@@ -7,6 +7,7 @@ import json
 import math
 import re
 import shlex
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -35,6 +36,12 @@ _MERGE = "`ftkit merge`, whose model vLLM serves"
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
 _USUAL_GPU = 80 * GIB  # assumed where this machine has none
 _TOWERS = "vLLM takes LoRA on a vision encoder or a projector for some models only, as an experiment."
+# With the router's score s, Llama 4 computes (W + BA)(s x), and vLLM W(s x) + BA x. For `down_proj` it has s BA h in
+# the place of BA h. The score differs for each token, so no factors make up for it.
+_ROUTER_SCORE = (
+    "vLLM 0.36 gives other answers than the trained model: it applies the router's score to the LoRA of Llama 4's "
+    f"experts in another place than to their weights. Use {_MERGE}, or train with lora.experts=false."
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class ExpertLayout:
 
 
 _BY_EXPERT = (
-    *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "granitemoe"),
+    *("llama4", "llama4_text", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text", "granitemoe"),
     *("granitemoehybrid", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "ernie4_5_moe"),
 )
 # By the `model_type` in the base model's config.json, which decides on vLLM's class.
@@ -71,12 +78,22 @@ def export_vllm(settings: Settings, out: Path, check: bool = True) -> list[str]:
     if not generates(description):
         raise UserError("This model generates nothing, and --format vllm is for models that do. Use `ftkit merge`.")
     factors = read_factors(adaptation, model, "vLLM", _MERGE)
-    _refuse_other_arithmetic(factors, description, model)
+    if model.quantization:
+        raise UserError(
+            "vLLM would give other answers than the trained model: it adds the adapter to the unrounded weights, and "
+            f"training rounded them to {model.quantization}. Use {_MERGE}, or accept the unrounded weights with "
+            "model.quantization=null."
+        )
     if (rank := rank_of(factors)) > _RANKS[-1]:
         raise UserError(f"vLLM takes ranks up to {_RANKS[-1]}, and the adapter has {rank}. Use {_MERGE}.")
     model_type = json.loads((base / "config.json").read_bytes())["model_type"]
     stored, checker = _vllm_layout(factors, description, model_type), Checker(settings, adaptation, check)
     limits = [_TOWERS] if _adapts_towers(factors, description) else []
+    if description.family.dense_moe_block and any(each.kind == "experts" for each in factors.values()):
+        # The check cannot be left to find it: no Llama 4 fits the one device on which answers are compared.
+        if check and shutil.which("vllm"):
+            raise UserError(f"{_ROUTER_SCORE} For a later vLLM that has mended this, --no-check writes the files.")
+        limits.append(_ROUTER_SCORE)
     name, flags = re.sub(r"[^\w.-]+", "-", out.name), _flags(factors, description, model)
 
     def command(base_model: str, adapter: Path, files: Path) -> list[str]:
@@ -93,24 +110,6 @@ def export_vllm(settings: Settings, out: Path, check: bool = True) -> list[str]:
         log.warn(limit)
     log.info(f"The adapter for vLLM is in {out}. Requests name it as the model {name}. Serve it with:")
     return [shlex.join(words)]
-
-
-def _refuse_other_arithmetic(factors: Mapping[str, Factors], description: ModelDescription, model: ModelConfig) -> None:
-    """Refuse an adapter that vLLM would load, and then compute another model with than the one that was trained."""
-    # With the router's score s, Llama 4 computes (W + BA)(s x), and vLLM W(s x) + BA x. For `down_proj` it has s BA h
-    # in the place of BA h. The score differs for each token, so no factors make up for it.
-    if description.family.dense_moe_block and any(each.kind == "experts" for each in factors.values()):
-        raise UserError(
-            "vLLM would give other answers than the trained model: it applies the router's score to the LoRA of Llama "
-            f"4's experts in another place than to their weights. Use {_MERGE}. For an adapter that it serves "
-            "unmerged, train with lora.experts=false."
-        )
-    if model.quantization:
-        raise UserError(
-            "vLLM would give other answers than the trained model: it adds the adapter to the unrounded weights, and "
-            f"training rounded them to {model.quantization}. Use {_MERGE}, or accept the unrounded weights with "
-            "model.quantization=null."
-        )
 
 
 def _vllm_layout(factors: Mapping[str, Factors], description: ModelDescription, model_type: str) -> dict[str, Factors]:
