@@ -2,7 +2,6 @@
 
 import contextlib
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -37,8 +36,7 @@ def requests_for(prompts, limit=LIMIT, stops=STOPS):
 
 @contextlib.contextmanager
 def engine_for(overrides):
-    small_buckets = mock.patch("ftkit.plan.generation._BUCKET_ROWS", (2, 2))
-    with small_buckets, trainer_for(overrides) as (trainer, _), join_world("cpu", timedelta(minutes=1)) as world:
+    with trainer_for(overrides) as (trainer, _), join_world("cpu", timedelta(minutes=1)) as world:
         yield Engine(trainer.network, world)
 
 

@@ -80,8 +80,6 @@ class _Batch:
         self._size, self._until = min(size, len(generations)), until
         self._waiting = collections.deque(generations)
         self._running: dict[int, Generation] = {}  # by slot
-        self._bucket_rows = network.plan.generation.bucket_rows
-        self._needs_sorting = self._bucket_rows < self._size
         self._prefix = _common_prefix(generations)
         max_tokens = max(each.max_length for each in generations) - len(self._prefix)
         slots = -(-self._size // network.tp.size) * network.tp.size
@@ -129,11 +127,10 @@ class _Batch:
         self._running |= zip(slots, admitted, strict=True)
 
     def _decode(self) -> None:
-        if self._needs_sorting:
-            self._sort_by_length()
         rows = self._compact()
         slots, running = list(self._running), list(self._running.values())
-        self._reserve(max(each.length for each in running) - len(self._prefix))
+        keys = max(each.length for each in running) - len(self._prefix)
+        self._reserve(keys)
         # For each row: its token, that token's index and its position for RoPE, and its two noise keys. An idle row
         # writes into its own free slot.
         inputs = torch.tensor([0, len(self._prefix), 0, 0, 0])[:, None].repeat(1, rows)
@@ -143,30 +140,14 @@ class _Batch:
         inputs = to_device(inputs, self._network.device)
         self._before_pass(False)
         if self._graphs is None:
-            sampled = self._step(self._buckets(rows), inputs).tolist()
+            sampled = self._step(keys, inputs).tolist()
         else:
-            step = functools.partial(self._step, [(slice(rows), self._cache.capacity)])
-            sampled = self._graphs.run(rows, step, inputs).tolist()
+            sampled = self._graphs.run(rows, functools.partial(self._step, self._cache.capacity), inputs).tolist()
         append_tokens(running, [sampled[slot] for slot in slots])
 
-    def _step(self, buckets: Sequence[tuple[slice, int]], inputs: Tensor) -> Tensor:
-        logits = self._network.decode(inputs[0], inputs[2], DecodeStep(self._cache, inputs[1], buckets))
+    def _step(self, keys: int, inputs: Tensor) -> Tensor:
+        logits = self._network.decode(inputs[0], inputs[2], DecodeStep(self._cache, inputs[1], keys))
         return sample(logits, inputs[3:], self._options)
-
-    def _buckets(self, rows: int) -> list[tuple[slice, int]]:
-        """Divide the rows into buckets of neighbours, each with the most keys that one of its rows has in the cache."""
-        keys = [self._running[slot].length - len(self._prefix) if slot in self._running else 1 for slot in range(rows)]
-        spans = (slice(first, min(first + self._bucket_rows, rows)) for first in range(0, rows, self._bucket_rows))
-        return [(span, max(keys[span])) for span in spans]
-
-    def _sort_by_length(self) -> None:
-        """Put the longest sequences first, so that a bucket reads little padding.
-
-        Once is enough: all grow alike, and a gap is filled with a shorter one, from the last slots or newly admitted.
-        """
-        sources = sorted(self._running, key=lambda slot: -self._running[slot].length)
-        self._cache.move(sources, range(len(sources)))
-        self._running, self._needs_sorting = dict(enumerate(self._running[slot] for slot in sources)), False
 
     def _compact(self) -> int:
         """Move the running sequences into the first slots. Returns how many rows the decode step has."""

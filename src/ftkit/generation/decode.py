@@ -4,8 +4,6 @@ Nothing here reads a value on the host, and shapes depend only on the numbers of
 captured as a CUDA graph.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
@@ -17,10 +15,9 @@ from ftkit.models.context import RecurrentState
 class DecodeStep:
     """The `Cache` of one decode pass. Row i is slot i, and its token has the index `positions[i]` in its sequence."""
 
-    def __init__(self, cache: KVCache, positions: Tensor, buckets: Sequence[tuple[slice, int]]) -> None:
-        """`buckets` divide the rows. Each reads so many places of its slots, which must reach its rows' new tokens."""
-        self._cache, self._positions, self._buckets, self._rows = cache, positions, buckets, len(positions)
-        self._keys = max(count for _, count in buckets)
+    def __init__(self, cache: KVCache, positions: Tensor, keys: int) -> None:
+        """`keys` is how many places of each slot are read, which must reach every row's new token."""
+        self._cache, self._positions, self._keys, self._rows = cache, positions, keys, len(positions)
         self._new = (torch.arange(self._rows, device=positions.device), positions - cache.prefix_length)
         self._masks: dict[MaskPattern, Tensor] = {}
 
@@ -32,11 +29,11 @@ class DecodeStep:
         keys, values = cache.keys_and_values(layer, key, value)
         keys[self._new[0], :, self._new[1]] = key[0].transpose(0, 1)
         values[self._new[0], :, self._new[1]] = value[0].transpose(0, 1)
+        keys, values = keys[:rows, :, : self._keys], values[:rows, :, : self._keys]
 
         # The query heads that share a key head are the rows of its matmul: [rows, key heads, group, ...].
         grouped = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-        parts = [_float32_product(grouped[own], keys[own, :, :count].mT) for own, count in self._buckets]
-        logits = _joined([_padded(part, self._keys) for part in parts])
+        logits = _float32_product(grouped, keys.mT)
         if shared:
             logits = torch.cat([_with_prefix(grouped, cache.prefix[layer][0].mT), logits], -1)
         if scores.softcap is None:
@@ -48,12 +45,7 @@ class DecodeStep:
             logits = torch.cat([logits, sinks.expand(rows, -1, -1, -1)], -1)
         weights = logits.softmax(-1)
 
-        output = _joined(
-            [
-                _float32_product(weights[own, ..., shared : shared + count], values[own, :, :count])
-                for own, count in self._buckets
-            ]
-        )
+        output = _float32_product(weights[..., shared : shared + self._keys], values)
         if shared:
             output += _with_prefix(weights[..., :shared], cache.prefix[layer][1])
         return output.to(value.dtype).flatten(1, 2)[None]
@@ -77,15 +69,6 @@ class DecodeStep:
     def store(self, layer: nn.Module, state: RecurrentState) -> None:
         """The recurrence's one-token form has updated its own state in place."""
         self._cache.states[layer].convolution[: self._rows] = state.convolution
-
-
-def _padded(logits: Tensor, keys: int) -> Tensor:
-    """Add columns up to `keys`. They lie after each row's own token, so the mask hides them."""
-    return logits if logits.shape[-1] == keys else nn.functional.pad(logits, (0, keys - logits.shape[-1]))
-
-
-def _joined(buckets: list[Tensor]) -> Tensor:
-    return buckets[0] if len(buckets) == 1 else torch.cat(buckets)
 
 
 def _with_prefix(rows: Tensor, shared: Tensor) -> Tensor:

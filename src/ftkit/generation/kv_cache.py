@@ -47,7 +47,7 @@ class KVCache:
         return True
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Copy whole slots. A target may be another one's source."""
+        """Copy whole slots, to close the gaps that finished sequences leave."""
         from_slots, to_slots = to_device(torch.tensor([sources, targets]), self.device)
         for tensor in self._by_slot():
             tensor.index_copy_(0, to_slots, tensor.index_select(0, from_slots))

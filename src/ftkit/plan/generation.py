@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import sys
 
 from ftkit.models.description import ModelDescription
 from ftkit.plan.fitting import USABLE, WeightsTooLarge
@@ -14,7 +13,6 @@ from ftkit.runtime.device import GIB
 # On a CPU and on an accelerator: past these, more at a time is no faster.
 _PREFILL_TOKENS = (2048, 8192)
 _BATCH_SIZE = (128, 256)
-_BUCKET_ROWS = (16, sys.maxsize)  # a GPU reads the padding in less time than it takes to launch more kernels
 _SAMPLING_TENSORS = 6  # of the logits' size, in float32
 
 
@@ -48,7 +46,6 @@ def plan_generation(
         sequence_bytes=states // layout.tp + _SAMPLING_TENSORS * 4 * sizes.vocabulary,
         batch_size=_BATCH_SIZE[memory.on_accelerator],
         prefill_tokens=prefill_tokens,
-        bucket_rows=_BUCKET_ROWS[memory.on_accelerator],
         in_step=in_step,
         cuda_graphs=device_type == "cuda" and is_static and not in_step and layout.tp == 1,
         rope_changes_after=model.rope_changes_after,

@@ -86,7 +86,6 @@ class GenerationPlan:
     sequence_bytes: int = 0  # for one sequence of any length: its recurrent states and its logits
     batch_size: int = 1  # the most sequences at a time, where the user names none
     prefill_tokens: int = 1  # in one pass; a longer prompt goes alone
-    bucket_rows: int = 1  # sequences of like length whose keys one matmul reads, padded to the longest
     in_step: bool = False  # whether ranks share weights or experts, and so must make each forward pass together
     cuda_graphs: bool = False
     peak_bytes: int = 0  # of a rank while the run generates, with the weights. 0 if it never does
