@@ -129,6 +129,18 @@ def test_it_trains_with_its_key_and_resumes_by_its_path(cases, recipe):
         cases.train("llama", 1, *words, "focal.gamma=1", *resuming.auto(whole))
 
 
+def test_an_edit_of_its_file_is_reported_and_is_not_passed_off_as_trained(cases, recipe, capsys):
+    words = [*cases.overrides("llama", recipe(FOCAL)), "resume=auto"]
+    run.main(words)
+    run.main(words)
+    recipe(FOCAL.replace("** self.gamma", "** 3"))
+    with pytest.raises(UserError, match=r"would change nothing: recipe=.*mine\.py is not the code"):
+        run.main(words)
+    assert "Changed" not in capsys.readouterr().err
+    run.main([*words, f"train.max_steps={STEPS + 1}"])
+    assert "Changed: the recipe's code" in capsys.readouterr().err
+
+
 def test_text_that_might_name_code_is_neither_inherited_nor_dropped(cases, recipe):
     words = (recipe(FOCAL), "checkpoint.every_steps=2")
     whole = cases.train("llama", 1, *words, "focal.note=007, private")

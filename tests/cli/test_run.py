@@ -31,6 +31,7 @@ def one_error(done):
     ("words", "status", "text"),
     [
         (["--help"], 0, "lora.rank=16"),
+        (["--help"], 0, "train[:95%]"),
         (["--cfg", "job", "lora.rank=3"], 0, "rank: 3"),
         (["lora.rnak=3"], 2, "lora.rank?"),
     ],

@@ -25,7 +25,7 @@ def _keys() -> Iterator[tuple[str, str, str, str]]:
 def help_text() -> str:
     presets = "\n".join(f"  {group}={' | '.join(preset_names(group))}" for group in GROUPS)
     keys = "\n".join(f"  {name}={default}\n      {meaning} ({takes})" for name, default, takes, meaning in _keys())
-    return f"presets:\n{presets}\n\nkeys, with their defaults:\n{keys}".replace("%", "%%")
+    return f"presets:\n{presets}\n\nkeys, with their defaults:\n{keys}"
 
 
 def markdown_table() -> str:

@@ -20,10 +20,12 @@ from ftkit.runtime import log
 from ftkit.runtime.hub import model_folder
 from ftkit.train.resume.changes import (
     FIRST_ADAPTER,
+    OWN_RECIPE,
     VALIDATION_WEIGHTS,
     changed_input,
     check_same_examples,
     first_adapter_fingerprint,
+    own_recipe_fingerprint,
     refusal,
     refuse_idle_changes,
 )
@@ -47,6 +49,8 @@ def check_data(run: Run, data: Data) -> None:
 def load_network(run: Run, model: ModelDescription, plan: Plan) -> ParallelNetwork:
     """Load the base weights and the adapter: a checkpoint's, that of `lora.init_from`, or a new one."""
     config = run.config
+    if recipe := own_recipe_fingerprint(config):
+        _record(run, OWN_RECIPE, recipe)
     if run.checkpoint is None:
         _record(run, FIRST_ADAPTER, first_adapter_fingerprint(config))
     else:

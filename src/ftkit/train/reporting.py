@@ -1,6 +1,7 @@
 """What the user sees: the settings and the plan at the start, then a bar or a line for each step."""
 
 import functools
+import json
 from collections.abc import Mapping
 from datetime import timedelta
 from types import TracebackType
@@ -58,7 +59,7 @@ def show_plan(plan: Plan, world: World) -> None:
 def _shown(value: Any) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(str, value)) if len(str(value)) < 120 else f"{len(value)} names"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 class Reporter:

@@ -11,7 +11,7 @@ from ftkit.config.adapter_defaults import WEIGHTS_FILE, find_adapter
 from ftkit.config.dataset import MixEntry
 from ftkit.config.fields import Holds
 from ftkit.config.layers import Composed
-from ftkit.config.recipes import is_own_recipe, recipe_sections
+from ftkit.config.recipes import is_own_recipe, recipe_file, recipe_sections
 from ftkit.config.resume_defaults import dotted_keys, keys_of_the_run
 from ftkit.config.schema import Config
 from ftkit.config.trust import holds_by_key, may_inherit
@@ -21,6 +21,7 @@ from ftkit.runtime import log
 
 # Among a checkpoint's fingerprints.
 FIRST_ADAPTER, HUB_COMMITS, VALIDATION_WEIGHTS = "first adapter", "hub commits", "validation weights"
+OWN_RECIPE = "recipe's file"
 # The keys that cannot change, each with what it decides.
 _FIXED = {
     "lora.rank": "the adapter's shape",
@@ -127,7 +128,9 @@ def _changed_keys(config: Config, checkpoint: Checkpoint) -> list[tuple[str, str
 
 
 def loss_changed(config: Config, checkpoint: Checkpoint) -> bool:
-    """Return whether a key of the recipe's has changed. An input, such as a teacher, counts only if it is gone."""
+    """Return whether the recipe's file or a key of its own has changed. An input counts only if it is gone."""
+    if _recipe_edited(config, checkpoint):
+        return True
     holds, sections, now = holds_by_key(type(config)), recipe_sections(type(config)), dotted_keys(config)
     changed = [name for name, _, _ in _changed_keys(config, checkpoint) if name.partition(".")[0] in sections]
     return any(holds[name] is not Holds.INPUT or now[name] is None for name in changed)
@@ -161,6 +164,17 @@ def first_adapter_fingerprint(config: Config) -> dict[str, str]:
     return {"checksum": file_checksum(file)}
 
 
+def own_recipe_fingerprint(config: Config) -> dict[str, str]:
+    """Identify a user's recipe by its file's content. The modules that it imports are not included."""
+    return {"checksum": file_checksum(recipe_file(config.recipe))} if is_own_recipe(config.recipe) else {}
+
+
+def _recipe_edited(config: Config, checkpoint: Checkpoint) -> bool:
+    """Return whether the checkpoint recorded a user's recipe, and the run now has other code."""
+    recorded = checkpoint.manifest.fingerprints.get(OWN_RECIPE)
+    return recorded is not None and recorded != own_recipe_fingerprint(config)
+
+
 def refuse_idle_changes(config: Config, checkpoint: Checkpoint, plan: Plan, fingerprints: Mapping[str, Any]) -> None:
     """Refuse a change to a run that has no step left to do. It would end well, and pass the old adapter off as new."""
     manifest, step = checkpoint.manifest, checkpoint.manifest.progress.step
@@ -181,6 +195,8 @@ def refuse_idle_changes(config: Config, checkpoint: Checkpoint, plan: Plan, fing
         changes.append("the training data has changed")
     if _first_adapter_changed(config, checkpoint):
         changes.append(f"lora.init_from={config.lora.init_from or 'null'} is not what it began from")
+    if _recipe_edited(config, checkpoint):
+        changes.append(f"recipe={config.recipe} is not the code that it was trained with")
     if config.keeps_best and manifest.is_final:
         if manifest.fingerprints.get("validation data") != fingerprints.get("validation data"):
             changes.append("its best adapter was chosen on other validation data")
@@ -250,6 +266,8 @@ def report_changes(config: Config, checkpoint: Checkpoint, plan: Mapping[str, An
         log.info(f"  Changed: {name} was {before} and is now {now}.")
     if _first_adapter_changed(config, checkpoint):
         log.info("  Changed: the adapter in lora.init_from. The run goes on from the checkpoint's weights.")
+    if _recipe_edited(config, checkpoint):
+        log.info(f"  Changed: the recipe's code. The run goes on with {config.recipe} as it is now.")
     if any(name.startswith(("steps", "warmup_steps", "optimizer.lr", "lr_scheduler.")) for name, _, _ in changes):
         log.info(
             f"  The learning rate follows a new schedule: {config.lr_scheduler.name} over {steps} steps, "

@@ -33,5 +33,6 @@ def restore(run: Run, checkpoint: Checkpoint, trainer: Trainer) -> None:
     new_data = any(earlier.get(name) != run.fingerprints.get(name) for name in ("validation data", VALIDATION_WEIGHTS))
     if new_data or loss_changed(config, checkpoint) or selection_changed(config, checkpoint):
         subject = "the validation data" if new_data else "what the validation measures"
-        log.info(f"  Changed: {subject}. Its earlier losses do not compare with the coming ones.")
+        if run.fingerprints["validation data"]["examples"]:
+            log.info(f"  Changed: {subject}. Its earlier losses do not compare with the coming ones.")
         progress.best_step, progress.best_loss, progress.validations_since_best = None, None, 0
