@@ -182,7 +182,7 @@ def test_a_compiled_block_unpacks_in_both_passes(cases):
     keys = (RECIPE, "train.compile=true", "train.micro_batch_tokens=40", f"output_dir={result.folder}")
     breaks, counts = cases.ranks.run(1, unpacking_calls, cases.overrides("mixtral", *keys))[0]
     assert_same(result.outcome, expected(cases, "mixtral"))
-    assert not breaks and len(counts) >= 2 and set(counts) == {4}
+    assert not breaks and sorted(counts) == [0, 4, 4]  # the head's loss, whose weight is not quantised, and the block
 
 
 @full

@@ -49,7 +49,10 @@ def test_a_preset_is_planned_offline(capsys, monkeypatch, preset):
     [("gemma4", 1, "parallel.tp=1"), ("gemma4", 2, "parallel.tp=2"), ("qwen3_5", 2, SHARDED)],
 )
 def test_added_tokens_are_trained_merged_and_generated_from(cases, capsys, tmp_path, family, size, layout):
-    """Gemma 4 has a second table, of per-layer embeddings, which needs the new rows too."""
+    """Gemma 4 has a second table, of per-layer embeddings, which needs the new rows too.
+
+    Qwen3.5's tokenizer adds a token of its own, for which the table has no row.
+    """
     tokenizer, (kind, settings) = byte_tokenizer(), LISTED[family]
     sizes = {key: len(tokenizer) for key in ("vocab_size", "vocab_size_per_layer_input")}
     changes = sizes if kind == "gemma4_text" else {"text_config": settings["text_config"] | sizes}
@@ -68,7 +71,7 @@ def test_added_tokens_are_trained_merged_and_generated_from(cases, capsys, tmp_p
         tokenizer.apply_chat_template(row["messages"][:1], add_generation_prompt=True)["input_ids"] for row in rows
     ]
     answers = [tokenizer.encode(row["messages"][1]["content"] + "<|im_end|>") for row in rows]
-    assert answers[1][0] == 261
+    assert answers[1][0] == len(tokenizer) - 1 == merged.get_input_embeddings().num_embeddings - 1
     examples = [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in zip(prompts, answers, strict=True)]
     expected = Result(tmp_path / "run").column("eval_loss")[-1]
     assert oracle.mean_loss(merged, examples) == pytest.approx(expected, rel=1e-4)

@@ -32,7 +32,7 @@ from ftkit.generation.requests import SamplingOptions
 from ftkit.generation.stopping import stop_of
 from ftkit.models.description import describe_model
 from ftkit.objectives.sft import NextTokenLoss, supervised_tokens
-from ftkit.plan.workload import ChatTokens, Workload, added_token_ids
+from ftkit.plan.workload import ChatTokens, Workload, added_token_ids, with_missing_rows
 from ftkit.runtime import log
 from ftkit.runtime.device import accelerator_count, keep_freed_memory
 from ftkit.runtime.seeds import derive_seed, seed_generators
@@ -82,7 +82,7 @@ class LoraModel:
         self._description, self.tokenizer = describe_model(config.model), load_tokenizer(config)
         self._encoder = RowEncoder.of_config(config, self.tokenizer)
         self._longest = config.dataset.max_seq_len or read_limits(config, self.tokenizer).default_length
-        added = added_token_ids(config, self.tokenizer)
+        added = with_missing_rows(config, added_token_ids(config, self.tokenizer), self._description.sizes.vocabulary)
         self._vocabulary = max([self._description.sizes.vocabulary, *(token + 1 for token in added)])
         self._work = Workload(config.train.global_batch_size, self._longest, self._longest, added_tokens=added)
         self._has_seen_text = False

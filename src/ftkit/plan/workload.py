@@ -134,6 +134,17 @@ def added_token_ids(config: Config, tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted(ids))
 
 
+def with_missing_rows(config: Config, tokens: tuple[int, ...], table_size: int) -> tuple[int, ...]:
+    """Return `tokens` with every id between the end of the model's table and the last of them, for a new run.
+
+    A tokenizer may have more tokens than the table has rows. Resizing the table for an added token gives those a row
+    too, which takes part in the softmax, so training must have it as well. An adapter that holds rows keeps just those.
+    """
+    if not tokens or (config.lora.init_from and stored_token_ids(config.lora.init_from)):
+        return tokens
+    return tuple(sorted({*tokens, *range(table_size, max(tokens))}))
+
+
 def stored_token_ids(adapter: str) -> set[int]:
     """Return the tokens for which an adapter or a checkpoint holds trained rows."""
     return set(trained_tokens(read_peft_config(find_adapter(adapter))))

@@ -9,7 +9,7 @@ from ftkit.config.schema import Config
 from ftkit.errors import UserError
 from ftkit.models.description import ModelDescription
 from ftkit.plan.planner import make_plan
-from ftkit.plan.workload import Workload, stored_token_ids
+from ftkit.plan.workload import Workload, stored_token_ids, with_missing_rows
 from ftkit.runtime import log
 from ftkit.runtime.device import GIB
 from ftkit.runtime.world import World
@@ -25,8 +25,10 @@ def checked_workload(run: Run, model: ModelDescription, work: Workload) -> Workl
     if run.checkpoint is not None:  # it trains the rows that it holds
         work = _with_tokens(work, stored_token_ids(str(run.checkpoint.folder)))
         work = dataclasses.replace(work, done=run.checkpoint.manifest.progress)
-    elif untrained := untrained_chat_tokens(config, model, work):
-        work = _training_rows_of(untrained, config, model, work)
+    else:
+        work = _with_tokens(work, set(with_missing_rows(config, work.added_tokens, model.sizes.vocabulary)))
+        if untrained := untrained_chat_tokens(config, model, work):
+            work = _training_rows_of(untrained, config, model, work)
     plan = make_plan(config, model, work, run.world)
     if plan.memory > run.world.memory:
         _refuse_long_example(config, model, work, run.world)
