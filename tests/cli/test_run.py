@@ -166,6 +166,6 @@ def test_the_headline_command_on_eight_ranks(cases, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     adapter = Result(tmp_path).outcome.adapter
-    assert Result(tmp_path).column("lr") == pytest.approx([0, 2e-7, 4e-7])
+    assert Result(tmp_path).column("lr") == pytest.approx([2e-5, 1.5e-5, 5e-6])  # the warm-up went with the data set
     assert all(any(part in key for key in adapter) for part in ("q_proj", "experts.lora_B", "multi_modal_projector"))
     assert not any(part in key for key in adapter for part in ("k_proj", "vision_model", "router"))
