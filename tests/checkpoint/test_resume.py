@@ -320,6 +320,11 @@ def test_other_runs_and_lone_adapters_are_never_overwritten(train, finished, unb
     assert "holds adapter but no checkpoint" in train(*auto(finished), refused=True)[1]
 
 
+def test_what_a_moved_run_left_of_a_half_written_checkpoint_is_no_run(cases, train, unbroken):
+    ((folder := cases.fresh_path()) / "checkpoints" / ".step_000002.partial" / "adapter").mkdir(parents=True)
+    assert_identical(train(f"output_dir={folder}", "resume=auto")[0], unbroken)
+
+
 def test_a_folder_that_cannot_be_made_is_refused(cases, train):
     assert "Cannot write to output_dir" in train(f"output_dir={cases.data}/run", refused=True)[1]
 

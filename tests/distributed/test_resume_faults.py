@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from ftkit.checkpoint.stored import is_whole
@@ -146,6 +147,7 @@ def test_a_run_whose_folder_was_moved_stops_and_leaves_the_new_run_there_alone(c
     with start(1, words=["train.max_steps=100000", "checkpoint.every_steps=1", "checkpoint.keep_last=1"]) as first:
         wait_until(lambda: any(run.folder.glob("checkpoints/step_*")))
         os.kill(first.processes[0].pid, signal.SIGSTOP)
+        wait_until(lambda: psutil.Process(first.processes[0].pid).status() == psutil.STATUS_STOPPED)
         run.folder.rename(cases.fresh_path())
         cases.train("llama", 1, *auto(run))
         before = files_of(run.folder)

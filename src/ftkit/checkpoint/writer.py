@@ -136,6 +136,7 @@ class Writer:
         if target.exists() and not is_whole(target):
             folders.set_aside(target, "damaged")
         folders.commit(target)
+        self.check_owned()  # syncing takes a while, and what follows replaces and deletes
         if is_best:
             folders.publish(target / "best", self.run / "best")
         if self.keep_last is not None:

@@ -27,10 +27,15 @@ def find_checkpoint(config: Config, output: Path, world: World) -> Checkpoint | 
     return found
 
 
+def _holds_work(path: Path) -> bool:
+    """Return whether `path` is a file or a folder with content. A run moved while it saves can leave an empty one."""
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
 def _choose(config: Config, output: Path) -> Checkpoint | None:
     """Take the newest whole checkpoint, and refuse a start that would overwrite another run's work."""
     own = list(checkpoints_in(output).values())
-    held = next((name for name in _FILES_OF_A_RUN if (output / name).exists()), None)
+    held = next((name for name in _FILES_OF_A_RUN if _holds_work(output / name)), None)
     if config.resume == "auto":
         if held and not own and ((output / "adapter").exists() or not (output / "plan.json").exists()):
             raise UserError(
