@@ -138,7 +138,8 @@ def with_missing_rows(config: Config, tokens: tuple[int, ...], table_size: int) 
     """Return `tokens` with every id between the end of the model's table and the last of them, for a new run.
 
     A tokenizer may have more tokens than the table has rows. Resizing the table for an added token gives those a row
-    too, which takes part in the softmax, so training must have it as well. An adapter that holds rows keeps just those.
+    too, which takes part in the softmax, so training must have it as well. If the adapter in `lora.init_from` already
+    has trained rows, `tokens` is returned as it is, since the run must train the same rows.
     """
     if not tokens or (config.lora.init_from and stored_token_ids(config.lora.init_from)):
         return tokens

@@ -128,7 +128,10 @@ def _changed_keys(config: Config, checkpoint: Checkpoint) -> list[tuple[str, str
 
 
 def loss_changed(config: Config, checkpoint: Checkpoint) -> bool:
-    """Return whether the recipe's file or a key of its own has changed. An input counts only if it is gone."""
+    """Return whether the recipe's file or one of its keys has changed.
+
+    A key that names an input, such as a teacher, counts only if it is now unset.
+    """
     if _recipe_edited(config, checkpoint):
         return True
     holds, sections, now = holds_by_key(type(config)), recipe_sections(type(config)), dotted_keys(config)
